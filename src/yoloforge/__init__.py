@@ -1,0 +1,21 @@
+"""From a folder of labelled images to a deployable object detector."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from yoloforge.offline import keep_libraries_offline
+
+if TYPE_CHECKING:
+    from yoloforge.deploy.detector import Detector
+
+__all__ = ["Detector"]
+__version__ = "0.1.0"
+
+keep_libraries_offline()
+
+
+def __getattr__(name: str) -> Any:
+    """Loads `Detector` on first use, so that importing the package costs nothing."""
+    if name == "Detector":
+        return import_module("yoloforge.deploy.detector").Detector
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

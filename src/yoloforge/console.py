@@ -1,0 +1,100 @@
+"""What a person sees: results on stdout, and progress, warnings and errors on stderr."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+from yoloforge.errors import YoloforgeError
+
+T = TypeVar("T")
+
+# File and class names are the user's text, so nothing is read as markup.
+_out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+_err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+_LOG_EVERY_S = 15
+
+
+def say(text: str) -> None:
+    _out.print(text)
+
+
+def warn(text: str) -> None:
+    _err.print(f"Warning: {text}", style="yellow")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    grid = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in grid.columns[1:]:
+        column.justify = "right"
+    for row in rows:
+        grid.add_row(*map(cell, row))
+    _out.print(grid)
+
+
+def cell(value: object) -> str:
+    """A value as tables show it, with a dash for one that is undefined."""
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+class Meter:
+    """Progress of long work: a bar on a terminal, and a line now and then in a log."""
+
+    def __init__(self, title: str, total: int | None) -> None:
+        self._title, self._total = title, total
+        self._logged = time.monotonic()
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("{task.fields[note]}", markup=False),
+            console=_err,
+            transient=True,
+            redirect_stdout=False,
+            disable=not _err.is_terminal,
+        )
+        self._task = self._bar.add_task(title, total=total, note="")
+
+    def __enter__(self) -> "Meter":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.live.stop()
+
+    def show(self, done: int, note: str = "") -> None:
+        self._bar.update(self._task, completed=done, note=note)
+        if self._bar.disable and time.monotonic() - self._logged > _LOG_EVERY_S:
+            self._logged = time.monotonic()
+            _err.print(f"{self._title} {done}/{self._total or '?'}  {note}".rstrip())
+
+
+def track(items: Iterable[T], title: str, total: int | None) -> Iterator[T]:
+    with Meter(title, total) as meter:
+        for done, item in enumerate(items, 1):
+            yield item
+            meter.show(done)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Ends the program with a message, not a traceback, on a failure that the user can mend."""
+    try:
+        yield
+    except (YoloforgeError, OSError) as error:
+        _err.print(f"Error: {error}", style="red")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        _err.print("Interrupted.")
+        sys.exit(130)

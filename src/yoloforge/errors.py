@@ -1,0 +1,25 @@
+"""Failures that a user can mend. Each message gives the place, the cause and the remedy."""
+
+from collections.abc import Sequence
+
+
+class YoloforgeError(Exception):
+    """Shown as a message, with no traceback."""
+
+
+class ParamsError(YoloforgeError):
+    """A setting is unknown or impossible."""
+
+
+class DatasetError(YoloforgeError):
+    """Images or labels cannot be read, or can be read in more than one way."""
+
+
+class ModelError(YoloforgeError):
+    """A model file cannot be loaded, or a model does not behave as it must."""
+
+
+def listing(lines: Sequence[str], most: int = 20) -> str:
+    """One indented line each, with a count in place of those past `most`."""
+    rest = [f"... and {len(lines) - most} more"] if len(lines) > most else []
+    return "".join(f"\n  {line}" for line in [*lines[:most], *rest])

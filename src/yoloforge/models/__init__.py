@@ -1,0 +1,1 @@
+"""The YOLOv7 networks: their blocks, sizes, folding and files."""

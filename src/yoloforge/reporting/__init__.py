@@ -1,0 +1,1 @@
+"""MLflow, FiftyOne, plots and the HTML report."""

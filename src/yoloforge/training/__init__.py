@@ -1,0 +1,1 @@
+"""Anchors, augmentation, assignment, the loss, the step and the loop."""

@@ -1,0 +1,151 @@
+"""The training loop: a plain generator, which serves Ray Train, a Tune trial and a test alike."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor, distributed
+
+from yoloforge.config import TrainParams
+from yoloforge.data.store import Split
+from yoloforge.errors import ModelError
+from yoloforge.files import digest
+from yoloforge.models.card import Card
+from yoloforge.models.network import Network
+from yoloforge.training.checkpoint import Checkpoint, Epoch
+from yoloforge.training.pool import Pool, cache_pixels
+from yoloforge.training.sampling import Sampler
+from yoloforge.training.step import COUNTERS, Schedule, Step
+from yoloforge.training.validation import Validator
+
+_CHECKPOINT_EVERY_S = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """All that decides a training run. Paths are absolute, since workers run in other folders."""
+
+    dataset: Path
+    cache: Path
+    card: Card
+    params: TrainParams
+    seed: int
+    code: str
+    """A fingerprint of the training code."""
+
+    def split(self, name: str) -> Split:
+        return Split(self.dataset, name)
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return Sampler(
+            seed=self.seed,
+            images=len(self.split("train")),
+            batch=self.params.batch,
+            params=self.params.augment,
+            ranks=self.params.workers,
+        )
+
+    @property
+    def steps(self) -> int:
+        return self.params.epochs * self.sampler.steps_per_epoch
+
+    @cached_property
+    def key(self) -> str:
+        data = [self.split(name).digest for name in ("train", "val")]
+        return digest(data, asdict(self.card), asdict(self.params), self.seed, self.code)
+
+    @property
+    def checkpoint_path(self) -> Path:
+        return self.cache / "checkpoints" / f"{self.key}.safetensors"
+
+    def decode_images(self) -> None:
+        """Fills the cache ahead of the workers, so that they do not each do it."""
+        for name in ("train", "val"):
+            cache_pixels(self.split(name), self.card.resolution, self.cache)
+
+    def best_network(self) -> Network:
+        network = Network(self.card)
+        network.load_state_dict(Checkpoint.load(self.checkpoint_path).best_weights)
+        return network.eval()
+
+
+@dataclass(frozen=True)
+class Progress:
+    steps_done: int
+    epoch: Epoch | None = None
+    """Set on the step that ends an epoch."""
+
+
+def train(job: Job, device: torch.device, until_epoch: int | None = None) -> Iterator[Progress]:
+    """Trains from the job's checkpoint, if it has one, and leaves the result in that checkpoint.
+
+    With several workers, each calls this once it has joined the process group, and only rank 0
+    validates, saves and yields. The schedule is always that of the whole run.
+    """
+    rank = distributed.get_rank() if job.params.workers > 1 else 0
+    sampler, schedule = job.sampler, Schedule(job.steps, job.params.lr)
+    last_epoch = until_epoch or job.params.epochs
+    step = _make_step(job, schedule, device)
+    validate = Validator(job.split("val"), job.card.resolution, job.cache, job.params.batch)
+    checkpoint, saved_at = Checkpoint.load(job.checkpoint_path), time.monotonic()
+    for name, tensor in checkpoint.step_state.items():
+        step.state()[name].copy_(tensor)
+    checkpoint.step_state = step.state()
+
+    for number in range(len(checkpoint.history) + 1, last_epoch + 1):
+        indices = range((number - 1) * sampler.steps_per_epoch, number * sampler.steps_per_epoch)
+        for index in indices:
+            step(sampler.draw(index, rank).to(device), schedule.rates(index).to(device))
+            if rank == 0:
+                yield Progress(index + 1)
+        totals = _collect(step.counters, job.params.workers)
+        if totals["skipped"] == len(indices):
+            raise ModelError(f"epoch {number}: no step had a finite gradient; lower train.lr")
+        if rank > 0:
+            continue
+
+        ap, ap50 = validate(step.ema)
+        applied = len(indices) - totals["skipped"]
+        epoch = Epoch(
+            epoch=number,
+            lr=round(schedule.rates(indices[-1])[0].item(), 8),
+            box_loss=round(totals["box"] / applied, 6),
+            objectness_loss=round(totals["objectness"] / applied, 6),
+            class_loss=round(totals["classes"] / applied, 6),
+            val_ap=ap,
+            val_ap50=ap50,
+            skipped_steps=round(totals["skipped"]),
+            overflow_boxes=round(totals["overflow"] * job.params.workers),
+        )
+        checkpoint.history.append(epoch)
+        if checkpoint.best is epoch:
+            checkpoint.best_weights = {k: v.clone() for k, v in step.ema.state_dict().items()}
+        if number == last_epoch or time.monotonic() - saved_at > _CHECKPOINT_EVERY_S:
+            checkpoint.save(job.checkpoint_path)
+            saved_at = time.monotonic()
+        yield Progress(indices.stop, epoch)
+
+
+def _make_step(job: Job, schedule: Schedule, device: torch.device) -> Step:
+    if device.type == "cuda":  # its fastest kernels add up in whatever order threads finish
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(job.seed)
+        network = Network(job.card)
+    pool = Pool.load(job.split("train"), job.card.resolution, job.cache, device)
+    return Step(network, pool, job.params, schedule)
+
+
+def _collect(counters: Tensor, workers: int) -> dict[str, float]:
+    """Reads and clears the counters, as means over the workers."""
+    if workers > 1:
+        distributed.all_reduce(counters)
+    totals = dict(zip(COUNTERS, (counters / workers).tolist(), strict=True))
+    counters.zero_()
+    return totals

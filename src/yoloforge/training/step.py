@@ -1,0 +1,91 @@
+"""One training step, from random choices to updated EMA weights.
+
+It is all tensor work of fixed shape on one device: it reads no value back, and copies none in.
+"""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, distributed, nn
+
+from yoloforge.config import TrainParams
+from yoloforge.models.network import Network, grid_of
+from yoloforge.training.augment import Augmenter
+from yoloforge.training.loss import TERMS, Loss, scaled_gains
+from yoloforge.training.optimiser import FlatModel, Optimiser
+from yoloforge.training.pool import Pool
+from yoloforge.training.sampling import Draw
+
+COUNTERS = (*TERMS, "skipped", "overflow")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Everything is sized from the length of the run, so that short runs train as well as long."""
+
+    steps: int
+    lr: float
+
+    def rates(self, step: int) -> Tensor:
+        """The learning rate, and the weight that this step has in the EMA."""
+        warm_up = max(1, round(0.05 * self.steps))
+        factor = min((step + 1) / warm_up, (self.steps - step) / max(1, self.steps - warm_up))
+        ema_weight = max(20 / self.steps, 8 / (step + 8))  # the second forgets the random start
+        return torch.tensor([self.lr * factor, min(1, ema_weight)])
+
+    @property
+    def norm_momentum(self) -> float:
+        return min(1, max(0.03, 20 / self.steps))
+
+
+class Step:
+    """Trains `network`, which it moves to the pool's device. Under DDP if a process group is up."""
+
+    def __init__(
+        self, network: Network, pool: Pool, params: TrainParams, schedule: Schedule
+    ) -> None:
+        device = pool.pixels.device
+        network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        for module in network.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.momentum = schedule.norm_momentum
+        self.ema = copy.deepcopy(network).eval().requires_grad_(False)
+        self._live, self._averaged = FlatModel(network), FlatModel(self.ema)
+        self._optimiser = Optimiser(self._live, params.weight_decay)
+        self._augment = Augmenter(pool, params.augment)
+        self._loss = Loss(grid_of(network.card), scaled_gains(params.loss, network.card)).to(device)
+        self._network: nn.Module = network
+        if distributed.is_initialized() and distributed.get_world_size() > 1:
+            # Training never reads the running statistics, and only rank 0's are kept.
+            self._network = nn.parallel.DistributedDataParallel(network, broadcast_buffers=False)
+        self.counters = torch.zeros(len(COUNTERS), device=device)
+        """Running sums of `COUNTERS`, for the caller to read and clear."""
+
+    def __call__(self, draw: Draw, rates: Tensor) -> None:
+        live, (lr, ema_weight) = self._live, rates
+        batch, statistics = self._augment(draw), live.statistics.clone()
+        self._optimiser.gradient.zero_()
+        terms = self._loss(self._network(batch.images), batch.targets)
+        terms.sum().backward()
+
+        # The gradient is the mean over ranks, so they all agree on whether to undo the step.
+        finite = self._optimiser.gradient.square().sum().isfinite()
+        self._optimiser.step(lr, apply=finite)
+        live.statistics.copy_(live.statistics.where(finite & live.statistics.isfinite(), statistics))
+        self._averaged.weights.lerp_(live.weights, ema_weight * finite)
+        self._averaged.statistics.lerp_(live.statistics, ema_weight * finite)
+        events = torch.stack([~finite, batch.overflow])
+        self.counters += torch.cat([terms.detach().where(finite, 0), events])
+
+    def state(self) -> dict[str, Tensor]:
+        """The tensors themselves: copy from them to save the state, and into them to restore it."""
+        return {
+            "weights": self._live.weights,
+            "statistics": self._live.statistics,
+            "ema_weights": self._averaged.weights,
+            "ema_statistics": self._averaged.statistics,
+            "momentum": self._optimiser.momentum,
+            "variance": self._optimiser.variance,
+            "updates": self._optimiser.updates,
+        }
