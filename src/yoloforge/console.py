@@ -1,5 +1,6 @@
 """What a person sees: results on stdout, and progress, warnings and errors on stderr."""
 
+import json
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,6 +24,10 @@ _LOG_EVERY_S = 15
 
 def say(text: str) -> None:
     _out.print(text)
+
+
+def emit_json(document: object) -> None:
+    print(json.dumps(document, allow_nan=False))
 
 
 def warn(text: str) -> None:

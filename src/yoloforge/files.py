@@ -22,9 +22,13 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, document: object, indent: int | None = 2) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as draft:
-        draft.write_text(json.dumps(document, indent=indent, allow_nan=False) + "\n")
+        draft.write_bytes(content)
+
+
+def write_json(path: Path, document: object, indent: int | None = 2) -> None:
+    write_bytes(path, json.dumps(document, indent=indent, allow_nan=False).encode() + b"\n")
 
 
 def read_json(path: Path) -> Any:

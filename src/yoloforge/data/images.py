@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,8 +40,8 @@ def _load(encoded: bytes, *, coarse: bool) -> tuple[Image.Image, tuple[int, int]
 def probe(encoded: bytes) -> tuple[tuple[int, int], int]:
     """Checks that an image decodes. Gives its size as displayed, and its EXIF orientation."""
     image, (width, height) = _load(encoded, coarse=True)
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
-    orientation = orientation if orientation in range(1, 9) else 1
+    tag = image.getexif().get(ExifTags.Base.Orientation, 1)
+    orientation = tag if tag in range(1, 9) else 1
     return (height, width) if orientation > 4 else (width, height), orientation
 
 
@@ -54,6 +55,13 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 
 def decode(encoded: bytes) -> Image.Image:
     return upright_rgb(_load(encoded, coarse=False)[0])
+
+
+def read_image(path: Path) -> Image.Image:
+    try:
+        return decode(path.read_bytes())
+    except UnreadableImageError as error:
+        raise UnreadableImageError(f"{path}: {error}") from None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from yoloforge.errors import DatasetError, listing
 
-SPLITS = ("train", "val", "test")
+HELD_OUT = ("val", "test")
+SPLITS = ("train", *HELD_OUT)
 
 Box = tuple[float, float, float, float]
 

@@ -122,6 +122,11 @@ class Split:
             by_image[entry["image_id"]].append(Label(name, from_xywh(entry["bbox"]), crowd))
         return [by_image[image["id"]] for image in self.images]
 
+    @cached_property
+    def has_objects(self) -> bool:
+        """Without any, a split has no AP."""
+        return any(not entry["iscrowd"] for entry in self.coco["annotations"])
+
     def size(self, index: int) -> tuple[int, int]:
         return self.images[index]["width"], self.images[index]["height"]
 

@@ -38,7 +38,12 @@ class Detections:
 
     def as_coco(self, image_id: int, class_ids: Mapping[str, int]) -> list[dict[str, Any]]:
         return [
-            {"image_id": image_id, "category_id": class_ids[label], "bbox": to_xywh(box), "score": s}
+            {
+                "image_id": image_id,
+                "category_id": class_ids[label],
+                "bbox": to_xywh(box),
+                "score": s,
+            }
             for box, s, label in self
         ]
 

@@ -6,15 +6,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
 from yoloforge.errors import ModelError
-from yoloforge.files import replacing
+from yoloforge.files import write_bytes
 from yoloforge.models.card import Card
 from yoloforge.models.network import Network
 
 
 def save_network(network: Network, path: Path) -> None:
     tensors = {name: t.cpu().contiguous().clone() for name, t in network.state_dict().items()}
-    with replacing(path) as draft:
-        draft.write_bytes(save(tensors, network.card.to_metadata()))
+    write_bytes(path, save(tensors, network.card.to_metadata()))
 
 
 def load_network(path: Path) -> Network:

@@ -31,7 +31,9 @@ class Candidates(NamedTuple):
 
     def as_matches(self) -> Matches:
         owner = torch.arange(self.slots.shape[1], device=self.slots.device)[:, None]
-        return Matches(*(t.flatten(1) for t in (self.slots, owner.expand_as(self.slots), self.valid)))
+        return Matches(
+            *(t.flatten(1) for t in (self.slots, owner.expand_as(self.slots), self.valid))
+        )
 
 
 def nominate(grid: Grid, targets: Targets, *, coarse: bool, rescue: bool = False) -> Candidates:

@@ -42,8 +42,9 @@ class Augmenter:
     def __init__(self, pool: Pool, params: AugmentParams) -> None:
         self.pool, self.mixup = pool, params.mixup > 0
         self.side = pool.pixels.shape[1]
-        # A mosaic shows about one image's worth of objects, and up to four times that zoomed out.
-        ample = max(16, pool.most_boxes + math.ceil(4 * len(pool.boxes) / len(pool.pixels)))
+        # Room for the busiest image beside a whole mosaic of average ones, or two under mixup.
+        average = len(pool.boxes) / len(pool.pixels)
+        ample = max(16, pool.most_boxes + math.ceil((1 + self.mixup) * TILES * average))
         self.capacity = params.max_boxes or ample
         tile = torch.arange(TILES, device=pool.pixels.device)
         self._is_first = tile == 0
@@ -74,7 +75,7 @@ class Augmenter:
         x = torch.where(draw.flip[:, None], side - y, y)
         output_xy = torch.stack([x, y.expand_as(x)], 1)  # [batch, 2, side]
 
-        # Nothing rotates, so x and y are worked out apart, and for every tile: [batch, tile, 2, side]
+        # Nothing rotates, so x and y are worked out apart, for each tile: [batch, tile, 2, side]
         source = (output_xy[:, None] - origin_xy[..., None]) / draw.zoom[:, None, None, None]
         first, last = windows[..., :2, None], windows[..., 2:, None]
         inside = (source >= first) & (source <= last)

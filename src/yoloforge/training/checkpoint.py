@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from yoloforge import console
-from yoloforge.files import replacing
+from yoloforge.files import write_bytes
 
 FORMAT = 1
 
@@ -50,8 +50,7 @@ class Checkpoint:
             for name, tensor in members.items()
         }
         header = {"format": FORMAT, "history": [asdict(epoch) for epoch in self.history]}
-        with replacing(path) as draft:
-            draft.write_bytes(save(tensors, {"yoloforge": json.dumps(header)}))
+        write_bytes(path, save(tensors, {"yoloforge": json.dumps(header)}))
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":

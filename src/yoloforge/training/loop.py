@@ -55,9 +55,14 @@ class Job:
         return self.params.epochs * self.sampler.steps_per_epoch
 
     @cached_property
+    def dataset_hash(self) -> str:
+        return digest([self.split(name).digest for name in ("train", "val")])
+
+    @property
     def key(self) -> str:
-        data = [self.split(name).digest for name in ("train", "val")]
-        return digest(data, asdict(self.card), asdict(self.params), self.seed, self.code)
+        return digest(
+            self.dataset_hash, asdict(self.card), asdict(self.params), self.seed, self.code
+        )
 
     @property
     def checkpoint_path(self) -> Path:

@@ -86,7 +86,9 @@ class Loss(nn.Module):
         classes = (_bce(class_logits, wanted).mean(-1) * weights).sum() * (len(every_class) > 1)
 
         gains = self.params
-        return torch.stack([gains.box * box, gains.objectness * objectness, gains.classes * classes])
+        return torch.stack(
+            [gains.box * box, gains.objectness * objectness, gains.classes * classes]
+        )
 
     def _weights(self, matches: Matches) -> Tensor:
         """Weights that average over all positives, or else over each level's. Both sum to L."""
@@ -104,7 +106,10 @@ class Loss(nn.Module):
         levels = []
         for stride, rows, columns in self.grid.levels:
             top, left = (stride * torch.arange(n, device=regions.device) for n in (rows, columns))
-            in_rows, in_columns = (y1 < top + stride) & (y2 > top), (x1 < left + stride) & (x2 > left)
+            in_rows, in_columns = (
+                (y1 < top + stride) & (y2 > top),
+                (x1 < left + stride) & (x2 > left),
+            )
             touched = in_rows.float().mT @ in_columns.float() > 0  # [batch, row, column]
             levels.append(touched.flatten(1).tile(self.grid.first_slot.shape[1]))
         return torch.cat(levels, 1)

@@ -72,7 +72,9 @@ class Step:
         # The gradient is the mean over ranks, so they all agree on whether to undo the step.
         finite = self._optimiser.gradient.square().sum().isfinite()
         self._optimiser.step(lr, apply=finite)
-        live.statistics.copy_(live.statistics.where(finite & live.statistics.isfinite(), statistics))
+        live.statistics.copy_(
+            live.statistics.where(finite & live.statistics.isfinite(), statistics)
+        )
         self._averaged.weights.lerp_(live.weights, ema_weight * finite)
         self._averaged.statistics.lerp_(live.statistics, ema_weight * finite)
         events = torch.stack([~finite, batch.overflow])

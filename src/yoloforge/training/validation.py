@@ -19,12 +19,11 @@ class Validator:
         self._split, self._batch = split, batch
         self._pixels = load_pixels(split, resolution, cache)
         self._labels = hotcoco.COCO(split.coco)
-        self._has_objects = any(not label.crowd for labels in split.labels for label in labels)
 
     @torch.no_grad()
     def __call__(self, network: Network) -> tuple[float | None, float | None]:
         """AP and AP50, which are undefined if the split has no objects."""
-        if not self._has_objects:
+        if not self._split.has_objects:
             return None, None
         split, card, device = self._split, network.card, next(network.parameters()).device
         model, results = Decoded(network.fused()), []

@@ -49,14 +49,15 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             dataset.faults.append(f"{path}: labels the same image as {label_file[image]}")
 
     listed = _listed_splits(config, folder, dataset)
+    listed_splits = set(listed.values())  # a folder of any other split was forgotten, and is kept
     for image in folder.images:
-        file, path = folder.name(image), label_file.get(image)
-        split = listed.get(image) or folder.split(image) or (folder.split(path) if path else None)
-        if listed and image not in listed and split in (None, *set(listed.values())):
+        file, rows = folder.name(image), label_file.get(image)
+        split = listed.get(image) or folder.split(image) or (folder.split(rows) if rows else None)
+        if listed and image not in listed and (split is None or split in listed_splits):
             dataset.note("unlisted_image", file, "in none of the dataset's splits; left out")
             continue
-        labels = _read_rows(path, names, "kpt_shape" in config, dataset) if path else ()
-        if path is None:
+        labels = _read_rows(rows, names, "kpt_shape" in config, dataset) if rows else ()
+        if rows is None:
             dataset.note("missing_label_file", file, "has no label file; kept as background")
         elif not labels:
             dataset.note("empty_label_file", file, "its label file is empty; kept as background")

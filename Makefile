@@ -1,0 +1,27 @@
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+.PHONY: run test lint install
+
+run: install
+	@.venv/bin/dvc repro
+	@echo "To use yoloforge and dvc directly: source .venv/bin/activate"
+
+test: install
+	.venv/bin/pytest
+
+lint: install
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info[:2] in ((3, 11), (3, 12)) or sys.exit("yoloforge needs Python 3.11 or 3.12: make PYTHON=python3.12")'
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	@echo "Installing the pinned dependencies. This takes a few minutes and about 8 GB."
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@.venv/bin/python -m yoloforge.reporting.database
+	@touch $@

@@ -1,0 +1,137 @@
+# DVC cannot follow imports, so `fingerprint` hashes the code that each stage runs, and each stage
+# depends on its own hash. Only `evaluate` and `inspect` depend on the test split.
+stages:
+  fingerprint:
+    cmd: python pipeline/fingerprint.py
+    always_changed: true
+    outs:
+      - build/fingerprints
+
+  ingest:
+    cmd: python pipeline/ingest.py
+    deps:
+      - pipeline/ingest.py
+      - build/fingerprints/ingest.json
+      - build/fingerprints/data.json
+      - ${data.source}
+    params: [data]
+    outs:
+      - build/dataset
+      - reports/audit.json
+
+  anchors:
+    cmd: python pipeline/anchors.py
+    deps:
+      - pipeline/anchors.py
+      - build/fingerprints/anchors.json
+      - build/dataset/train.json
+    params: [seed, model.name, anchors]
+    outs:
+      - build/anchors.json
+      - reports/anchors.png
+
+  search:
+    cmd: python pipeline/search.py
+    deps:
+      - pipeline/search.py
+      - build/fingerprints/search.json
+      - build/dataset/train.json
+      - build/dataset/train
+      - build/dataset/val.json
+      - build/dataset/val
+      - build/anchors.json
+    params: [seed, model, search, train.batch, train.lr, train.weight_decay, train.augment, train.loss]
+    outs:
+      - build/search
+      - reports/search.csv
+
+  train:
+    cmd: python pipeline/train.py
+    deps:
+      - pipeline/train.py
+      - build/fingerprints/train.json
+      - build/dataset/train.json
+      - build/dataset/train
+      - build/dataset/val.json
+      - build/dataset/val
+      - build/anchors.json
+      - build/search
+    params: [seed, model.name, model.aux, train]
+    outs:
+      - build/train
+      - reports/training.csv
+      - reports/batch.jpg
+
+  export:
+    cmd: python pipeline/export.py
+    deps:
+      - pipeline/export.py
+      - build/fingerprints/export.json
+      - build/dataset/train.json
+      - build/dataset/train
+      - build/train
+    params: [export]
+    outs:
+      - build/export
+
+  evaluate:
+    cmd: python pipeline/evaluate.py
+    deps:
+      - pipeline/evaluate.py
+      - build/fingerprints/evaluate.json
+      - build/dataset
+      - build/train/run.json
+      - build/export/model.onnx
+    outs:
+      - reports/predictions
+      - reports/plots
+      - reports/class_metrics.json
+      - reports/metrics.json:
+          cache: false
+
+  inspect:
+    cmd: python pipeline/inspect_errors.py
+    deps:
+      - pipeline/inspect_errors.py
+      - build/fingerprints/inspect.json
+      - build/dataset
+      - build/search
+      - build/train/run.json
+      - reports/audit.json
+      - reports/anchors.png
+      - reports/training.csv
+      - reports/batch.jpg
+      - reports/predictions
+      - reports/metrics.json
+      - reports/class_metrics.json
+    params: [inspect]
+    outs:
+      - reports/errors.json
+      - reports/report.html
+
+metrics:
+  - reports/metrics.json
+  - reports/class_metrics.json
+
+plots:
+  - Val AP:
+      x: epoch
+      y:
+        reports/training.csv: [val_ap, val_ap50]
+      y_label: score
+  - Training loss:
+      x: epoch
+      y:
+        reports/training.csv: [box_loss, objectness_loss, class_loss]
+      y_label: loss
+  - Test AP by class:
+      template: bar_horizontal
+      x: ap
+      y:
+        reports/plots/class_ap.json: class
+  - Test precision and recall at IoU 0.5:
+      x: recall
+      y:
+        reports/plots/precision_recall.json: precision
+  - reports/anchors.png
+  - reports/batch.jpg

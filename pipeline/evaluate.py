@@ -1,0 +1,4 @@
+from yoloforge.stages import evaluate
+from yoloforge.stages.runner import run_stage
+
+run_stage(evaluate.run)

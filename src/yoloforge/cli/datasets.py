@@ -1,0 +1,67 @@
+"""`init` and `check`."""
+
+import json
+import shlex
+from pathlib import Path
+
+from yoloforge import console, scaffold
+from yoloforge.config import FormatName
+from yoloforge.data.audit import audit
+from yoloforge.data.records import SPLITS
+from yoloforge.data.store import coco_labels
+from yoloforge.errors import YoloforgeError, listing
+from yoloforge.files import write_json
+from yoloforge.params import parse_assignments
+from yoloforge.stages.ingest import show
+
+
+def init(folder: Path, data: Path | None, images: Path | None, assignments: list[str]) -> None:
+    settings = parse_assignments(assignments)
+    _, params = scaffold.params_with(settings)
+    scaffold.refuse_to_overwrite(folder)
+    if images and not data:
+        raise YoloforgeError("--images needs --data, which says where the labels are")
+    if data:
+        paths = {"data.source": data, "data.images": images}
+        settings |= {key: scaffold.path_from(folder, path) for key, path in paths.items() if path}
+        result = audit(data, images, params.data.format)
+        show(result)
+
+        from yoloforge.training.suggest import (
+            suggest,
+        )  # loads PyTorch, which `check` can do without
+
+        batch = params.train.batch if "train.batch" in settings else None
+        suggested = suggest(result.splits["train"], params.train.workers, batch)
+        chosen = {key: value for key, value in suggested.items() if key not in settings}
+        lines = [f"{key}: {json.dumps(value)}" for key, value in chosen.items()]
+        console.say(f"Chosen for this data and machine:{listing(lines)}")
+        settings = chosen | settings
+
+    scaffold.create_project(folder, scaffold.params_with(settings)[0])
+    console.say(f"Made {folder}, with its settings in params.yaml. Next:")
+    console.say(f"  cd {shlex.quote(str(folder))} && dvc repro")
+
+
+def check(
+    path: Path,
+    images: Path | None,
+    format_name: FormatName | None,
+    coco: Path | None,
+    as_json: bool,
+) -> None:
+    outputs = {split: coco / f"{split}.json" for split in SPLITS} if coco else {}
+    if any(output.resolve().is_relative_to(path.resolve()) for output in outputs.values()):
+        raise YoloforgeError(f"--coco {coco} would write into the dataset; use another folder")
+    result = audit(path, images, format_name)
+    for split, output in outputs.items():
+        write_json(output, coco_labels(result, split), indent=None)
+    if as_json:
+        console.emit_json(result.summary())
+        return
+    show(result)
+    if result.findings:
+        console.say("Add --json for every finding.")
+    if coco:
+        console.say(f"Wrote the mended labels to {coco}.")
+    console.say("The dataset is fit to train on. Next: yoloforge init DIR --data ...")

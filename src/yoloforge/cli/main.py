@@ -1,0 +1,120 @@
+"""The commands and their arguments. Each imports its work when it runs, so `--help` is quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from yoloforge import __version__, console
+from yoloforge.config import FormatName, ModelName
+
+app = typer.Typer(
+    help=f"yoloforge {__version__}: from a folder of labelled images to a deployable detector.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+Images = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The images, if they are not with the labels.")
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A setting of params.yaml. Values are YAML."),
+]
+Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to serve on, on loopback.")]
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Your dataset. Without it, the demo.")
+    ] = None,
+    images: Images = None,
+    settings: Settings = None,
+) -> None:
+    """Make a git and DVC project that is ready for `dvc repro`."""
+    from yoloforge.cli import datasets
+
+    datasets.init(folder, data, images, settings or [])
+
+
+@app.command()
+def check(
+    path: Annotated[Path, typer.Argument(help="The dataset's folder, or its label file.")],
+    images: Images = None,
+    format_name: Annotated[
+        FormatName | None, typer.Option("--format", help="Needed only if the folder has several.")
+    ] = None,
+    coco: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write the labels to DIR/<split>.json.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Read and audit a dataset, as the pipeline would."""
+    from yoloforge.cli import datasets
+
+    datasets.check(path, images, format_name, coco, as_json)
+
+
+@app.command()
+def summary(
+    name: ModelName,
+    classes: Annotated[int, typer.Option(min=1, max=100_000, help="The number of classes.")],
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a model's layers, size and cost."""
+    from yoloforge.cli import summary
+
+    summary.summarise(name, classes, settings or [], as_json)
+
+
+@app.command()
+def score(labels: Path, detections: Path, as_json: AsJson = False) -> None:
+    """Score any model's COCO results against COCO labels."""
+    from yoloforge.cli import results
+
+    results.score_files(labels, detections, as_json)
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(help="model.onnx or model.safetensors.")],
+    sources: Annotated[list[Path], typer.Argument(help="Images, folders and videos.")],
+    confidence: Annotated[
+        float, typer.Option(min=0, max=1, help="The lowest score to keep.")
+    ] = 0.25,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write drawn copies and detections.json.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Detect objects with an exported model."""
+    from yoloforge.cli import results
+
+    results.predict(model, sources, confidence, out, as_json)
+
+
+@app.command()
+def view(port: Port = 5151) -> None:
+    """Open this project's verdicts in FiftyOne."""
+    from yoloforge.cli import servers
+
+    servers.view(port)
+
+
+@app.command()
+def runs(port: Port = 5000) -> None:
+    """Open this project's runs in MLflow."""
+    from yoloforge.cli import servers
+
+    servers.runs(port)
+
+
+def main() -> None:
+    with console.plain_errors():
+        app()

@@ -1,0 +1,53 @@
+"""`view` and `runs`."""
+
+import contextlib
+import signal
+import webbrowser
+
+from yoloforge import console
+from yoloforge.errors import YoloforgeError
+from yoloforge.project import Project
+from yoloforge.reporting.database import fiftyone_database
+from yoloforge.reporting.serving import require_free_port
+
+
+def view(port: int) -> None:
+    project = Project()
+    if not project.errors.exists():
+        raise YoloforgeError(f"there is no {project.errors} to show yet; run `dvc repro` first")
+    require_free_port(port)
+    _stop_cleanly_on_signals()
+    with fiftyone_database(project.viewer_database):
+        from yoloforge.reporting import viewer
+
+        with viewer.app(viewer.load_dataset(project), port):
+            _hold_open("FiftyOne", port)
+
+
+def runs(port: int) -> None:
+    from yoloforge.reporting.tracking import tracking_uri, ui
+
+    project = Project()
+    if (uri := tracking_uri(project)).startswith(("http://", "https://")):
+        console.say("The runs are on the server that MLFLOW_TRACKING_URI names.")
+        webbrowser.open(uri)
+        return
+    require_free_port(port)
+    _stop_cleanly_on_signals()
+    with ui(project, port):
+        _hold_open("MLflow", port)
+
+
+def _stop_cleanly_on_signals() -> None:
+    """A closed terminal or a `kill` then stops the servers too, as Ctrl-C does."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+
+
+def _hold_open(name: str, port: int) -> None:
+    url = f"http://127.0.0.1:{port}"
+    with contextlib.suppress(KeyboardInterrupt):
+        console.say(f"{name} is at {url}. Press Ctrl-C to stop it.")
+        webbrowser.open(url)
+        while True:
+            signal.pause()

@@ -1,0 +1,61 @@
+"""Either exported file as one kind of function: a batch of inputs -> boxes and scores."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from yoloforge.errors import ModelError
+from yoloforge.models.card import Card
+
+Array = NDArray[np.float32]
+Runtime = Callable[[Array], tuple[Array, Array]]
+"""[batch, 3, y, x] -> boxes [batch, slot, 4] and scores [batch, slot, class]."""
+
+
+def as_input(pixels: NDArray[np.uint8]) -> Array:
+    """[batch, y, x, 3] -> [batch, 3, y, x], from 0 to 1."""
+    return pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C") / np.float32(255)
+
+
+def load_runtime(path: Path) -> tuple[Runtime, Card]:
+    loaders = {".onnx": _load_onnx, ".safetensors": _load_torch}
+    if not path.is_file():
+        raise ModelError(f"{path}: no such file; `dvc repro` writes models to build/export/")
+    if path.suffix.lower() not in loaders:
+        raise ModelError(f"{path}: a model is a .onnx or .safetensors file from build/export/")
+    return loaders[path.suffix.lower()](path)
+
+
+def _load_onnx(path: Path) -> tuple[Runtime, Card]:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    try:
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors have no narrower base in common
+        raise ModelError(f"{path}: damaged or not ONNX ({error}); export again") from None
+
+    def run(images: Array) -> tuple[Array, Array]:
+        boxes, scores = session.run(["boxes", "scores"], {"images": images})
+        return boxes, scores
+
+    return run, Card.from_metadata(session.get_modelmeta().custom_metadata_map, path)
+
+
+def _load_torch(path: Path) -> tuple[Runtime, Card]:
+    # Imported here, so that running an ONNX model does not load PyTorch.
+    import torch
+
+    from yoloforge.models.network import Decoded
+    from yoloforge.models.storage import load_network
+
+    model = Decoded(load_network(path))
+
+    @torch.no_grad()
+    def run(images: Array) -> tuple[Array, Array]:
+        boxes, scores = model(torch.from_numpy(images))
+        return boxes.numpy(), scores.numpy()
+
+    return run, model.network.card

@@ -1,0 +1,76 @@
+"""Reads anyone's COCO labels and results for scoring, and says what is wrong with them."""
+
+from pathlib import Path
+from typing import Any, NotRequired, TypeVar
+
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from yoloforge import console
+from yoloforge.data.formats.coco import load_json
+from yoloforge.data.store import Coco
+from yoloforge.errors import DatasetError, listing
+
+T = TypeVar("T")
+
+
+class _Entry(TypedDict):
+    image_id: int | str
+    category_id: int
+    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+
+
+class _Annotation(_Entry):
+    area: NotRequired[FiniteFloat]
+    iscrowd: NotRequired[int]
+
+
+class _Result(_Entry):
+    score: FiniteFloat
+
+
+class _Image(TypedDict):
+    id: int | str
+
+
+class _Category(TypedDict):
+    id: int
+    name: str
+
+
+class _Labels(TypedDict):
+    images: list[_Image]
+    categories: list[_Category]
+    annotations: list[_Annotation]
+
+
+def read_for_scoring(labels_file: Path, results_file: Path) -> tuple[Coco, list[dict[str, Any]]]:
+    labels = _read(labels_file, _Labels, "COCO labels")
+    results = _read(results_file, list[_Result], "a list of COCO results")
+    images = {image["id"] for image in labels["images"]}
+    if strays := [r["image_id"] for r in results if r["image_id"] not in images]:
+        raise DatasetError(
+            f"{results_file}: {len(strays)} detections are in images that {labels_file} does not "
+            f"have, such as id {strays[0]!r}; score against the labels of the same split"
+        )
+    classes = {category["id"] for category in labels["categories"]}
+    if strays := [r["category_id"] for r in results if r["category_id"] not in classes]:
+        console.warn(
+            f"{results_file}: {len(strays)} detections are not scored, since {labels_file} has no "
+            f"such category, as with id {strays[0]}; check that both number the classes alike"
+        )
+
+    def plain(entries: list[Any]) -> list[dict[str, Any]]:
+        return [{**entry, "bbox": list(entry["bbox"])} for entry in entries]
+
+    return {**labels, "annotations": plain(labels["annotations"])}, plain(results)
+
+
+def _read(path: Path, kind: type[T], description: str) -> T:
+    try:
+        return TypeAdapter(kind).validate_python(load_json(path))
+    except ValidationError as error:
+        faults = [
+            f"{'.'.join(map(str, e['loc'])) or 'the file'}: {e['msg']}" for e in error.errors()
+        ]
+        raise DatasetError(f"{path}: not {description}:{listing(faults, most=5)}") from None

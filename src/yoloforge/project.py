@@ -1,0 +1,57 @@
+"""Where a project keeps things. dvc.yaml names the same paths."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+from yoloforge.config import Params
+from yoloforge.errors import YoloforgeError
+from yoloforge.params import load_params
+
+
+class Project:
+    """The project in the current folder, where DVC runs every stage."""
+
+    def __init__(self) -> None:
+        self.params_file = Path("params.yaml")
+        if not self.params_file.is_file():
+            raise YoloforgeError(
+                f"{Path.cwd()} has no params.yaml; go to a project, or make one: yoloforge init DIR"
+            )
+        build, reports = Path("build"), Path("reports")
+        self.fingerprints = build / "fingerprints"
+        self.dataset = build / "dataset"
+        self.audit = reports / "audit.json"
+        self.anchors = build / "anchors.json"
+        self.anchors_plot = reports / "anchors.png"
+        self.best_trial = build / "search/best.json"
+        self.trials = build / "search/trials.json"
+        self.search_table = reports / "search.csv"
+        self.weights = build / "train/weights.safetensors"
+        self.run = build / "train/run.json"
+        self.training_table = reports / "training.csv"
+        self.batch_picture = reports / "batch.jpg"
+        self.exported_weights = build / "export/model.safetensors"
+        self.exported_onnx = build / "export/model.onnx"
+        self.metrics = reports / "metrics.json"
+        self.class_metrics = reports / "class_metrics.json"
+        self.class_plot = reports / "plots/class_ap.json"
+        self.precision_recall_plot = reports / "plots/precision_recall.json"
+        self.errors = reports / "errors.json"
+        self.report = reports / "report.html"
+        self._predictions = reports / "predictions"
+
+        # A queued experiment runs in a temporary copy, and DVC_ROOT then names the original.
+        self.home = Path(os.environ.get("DVC_ROOT", Path.cwd()))
+        self.cache = self.home / ".yoloforge/cache"
+        self.viewer_database = self.home / ".yoloforge/viewer"
+
+    @cached_property
+    def params(self) -> Params:
+        return load_params(self.params_file)
+
+    def predictions(self, split: str) -> Path:
+        return self._predictions / f"{split}.json"
+
+    def fingerprint(self, name: str) -> Path:
+        return self.fingerprints / f"{name}.json"

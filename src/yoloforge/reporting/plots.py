@@ -1,0 +1,79 @@
+"""Figures, as PNG bytes."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, ScalarFormatter
+from numpy.typing import NDArray
+
+_STYLE = matplotlib.rc_context(
+    {
+        "axes.grid": True,
+        "axes.spines.right": False,
+        "axes.spines.top": False,
+        "axes.titlelocation": "left",
+        "font.size": 9,
+        "grid.alpha": 0.25,
+        "legend.frameon": False,
+    }
+)
+_MOST_POINTS = 5000
+
+
+def _png(figure: Figure) -> bytes:
+    encoded = io.BytesIO()
+    figure.savefig(encoded, format="png", dpi=130)
+    return encoded.getvalue()
+
+
+@_STYLE
+def anchors_plot(sizes_wh: NDArray[np.float64], document: Mapping[str, Any]) -> bytes:
+    """The training boxes' sizes, with each set of anchors in anchors.json over them."""
+    figure = Figure((6.4, 5.6), layout="constrained")
+    axes = figure.subplots()
+    widths, heights = sizes_wh[:: len(sizes_wh) // _MOST_POINTS + 1].T
+    axes.scatter(widths, heights, s=5, color="#8d99a6", alpha=0.35, linewidths=0, label="training boxes")
+    looks: list[dict[str, Any]] = [
+        {"marker": "s", "facecolors": "none", "edgecolors": "#d9730d"},
+        {"marker": "o", "facecolors": "none", "edgecolors": "#0f9d76"},
+        {"marker": "x", "color": "#1c4fd8"},
+    ]
+    for (name, rated), look in zip(document["sets"].items(), looks, strict=True):
+        recall = rated["best_possible_recall"]
+        label = f"{name}: mean IoU {rated['mean_iou']:.3f}, best possible recall {recall:.3f}"
+        widths, heights = np.reshape(rated["anchors"], (-1, 2)).T
+        axes.scatter(widths, heights, s=55, label=label, **look)
+    unit = f"px, with the image's long side at {document['resolution']}"
+    axes.set(xscale="log", yscale="log", xlabel=f"width ({unit})", ylabel="height")
+    axes.set_title("Anchors and box sizes")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=ScalarFormatter())
+        axis.set_minor_formatter(NullFormatter())
+    figure.legend(loc="outside lower center")
+    return _png(figure)
+
+
+@_STYLE
+def training_plot(rows: Sequence[Mapping[str, str]]) -> bytes:
+    """The losses and val scores of training.csv."""
+    figure = Figure((9, 3), layout="constrained")
+    panels = {
+        "Training loss": {
+            "box_loss": "box",
+            "objectness_loss": "objectness",
+            "class_loss": "class",
+        },
+        "Score on val": {"val_ap50": "AP50", "val_ap": "AP"},
+    }
+    epochs = [int(row["epoch"]) for row in rows]
+    for axes, (title, curves) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        for column, label in curves.items():
+            axes.plot(epochs, [float(row[column] or "nan") for row in rows], ".-", label=label)
+        axes.set(title=title, xlabel="epoch", ylim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.legend()
+    return _png(figure)

@@ -1,0 +1,71 @@
+"""The HTML report: one file, with its pictures inside it and no script."""
+
+import base64
+import csv
+import io
+from collections import defaultdict
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+from yoloforge import console
+from yoloforge.data.store import Split
+from yoloforge.evaluation.verdicts import JudgedImage
+from yoloforge.files import read_json
+from yoloforge.project import Project
+from yoloforge.reporting.plots import training_plot
+
+_WORST_IMAGES = 9
+_THUMBNAIL = (640, 640)
+
+
+def render_report(project: Project) -> str:
+    errors, audit = read_json(project.errors), read_json(project.audit)
+    with project.training_table.open() as file:
+        epochs = list(csv.DictReader(file))
+    findings = defaultdict(list)
+    for finding in audit["findings"]:
+        findings[finding["kind"]].append(finding)
+
+    pages = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    pages.filters["cell"] = console.cell
+    template = pages.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
+    return template.render(
+        model=read_json(project.run)["params"]["model.name"],
+        shape=read_json(project.best_trial),
+        metrics=read_json(project.metrics),
+        class_metrics=read_json(project.class_metrics),
+        errors=errors,
+        worst={
+            name: _worst(Split(project.dataset, name), judged["images"])
+            for name, judged in errors["splits"].items()
+        },
+        audit=audit,
+        findings=findings,
+        trials=read_json(project.trials),
+        epochs=len(epochs),
+        overflow_boxes=sum(int(epoch["overflow_boxes"]) for epoch in epochs),
+        skipped_steps=sum(int(epoch["skipped_steps"]) for epoch in epochs),
+        training_plot=_data_url("png", training_plot(epochs)),
+        anchors_plot=_data_url("png", project.anchors_plot.read_bytes()),
+        batch_picture=_data_url("jpeg", project.batch_picture.read_bytes()),
+    )
+
+
+def _worst(split: Split, judged: list[JudgedImage]) -> list[dict[str, Any]]:
+    worst = []
+    for image in judged[:_WORST_IMAGES]:
+        if image["misses"] or image["false_alarms"]:
+            picture, encoded = split.image(image["index"]), io.BytesIO()
+            size = picture.size
+            picture.thumbnail(_THUMBNAIL)
+            picture.save(encoded, "JPEG", quality=82)
+            worst.append({**image, "size": size, "url": _data_url("jpeg", encoded.getvalue())})
+    return worst
+
+
+def _data_url(kind: str, encoded: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(encoded).decode()}"

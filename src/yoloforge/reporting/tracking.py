@@ -1,0 +1,156 @@
+"""The MLflow run that the stages of one pipeline run share.
+
+Stages find it by a hash of all that training depends on, so no output holds a run id. Logging
+the same thing twice is harmless, which lets a stage be resumed or run again.
+"""
+
+import logging
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param
+
+from yoloforge.files import read_json
+from yoloforge.project import Project
+from yoloforge.reporting.serving import LOOPBACK, serving
+
+_KEY_TAG = "yoloforge.key"
+
+Values = Mapping[str, float | None]
+
+
+def tracking_uri(project: Project) -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{project.home / 'mlflow.db'}"
+
+
+class Run:
+    def __init__(
+        self,
+        client: MlflowClient,
+        experiment: str,
+        key: str,
+        *,
+        name: str | None,
+        params: Mapping[str, object],
+        tags: Mapping[str, str],
+    ) -> None:
+        """Finds the run with this key, or makes it."""
+        self._client, self._experiment, self._key = client, experiment, key
+        found = client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{key}'", max_results=1)
+        if found:
+            self.id = found[0].info.run_id
+        else:
+            self.id = client.create_run(experiment, None, {_KEY_TAG: key, **tags}, name).info.run_id
+            client.log_batch(self.id, params=[Param(k, str(v)) for k, v in params.items()])
+
+    def log_curves(self, rows: Sequence[Values]) -> None:
+        """Each row's values, at the step of its "epoch". Steps that the run has are skipped."""
+        logged = self._client.get_run(self.id).data.metrics.get("epoch", 0)
+        epochs = ((int(row["epoch"] or 0), row) for row in rows)
+        self._log((k, v, step) for step, row in epochs if step > logged for k, v in row.items())
+
+    def log_results(self, values: Values) -> None:
+        """A result that has changed, as after an edit of the test labels, takes the next step."""
+        latest = self._client.get_run(self.id).data.metrics
+        self._log(
+            (key, value, len(self._client.get_metric_history(self.id, key)) if key in latest else 0)
+            for key, value in values.items()
+            if latest.get(key) != value
+        )
+
+    def _log(self, points: Iterable[tuple[str, float | None, int]]) -> None:
+        now = round(1000 * time.time())
+        metrics = [
+            Metric(key, value, now, step) for key, value, step in points if value is not None
+        ]
+        self._client.log_batch(self.id, metrics)
+
+    def log_files(self, *paths: Path) -> None:
+        for path in paths:
+            self._client.log_artifact(self.id, str(path))
+
+    def set_tag(self, name: str, value: str) -> None:
+        self._client.set_tag(self.id, name, value)
+
+    def log_trial(self, trial: Mapping[str, Any]) -> None:
+        """One entry of trials.json, as a child run."""
+        child = Run(
+            self._client,
+            self._experiment,
+            f"{self._key}-{trial['trial']}",
+            name=f"trial {trial['trial']}",
+            params={name: trial[name] for name in ("depth", "width", "resolution")},
+            tags={"mlflow.parentRunId": self.id, "status": trial["status"]},
+        )
+        child.log_curves(trial["history"])
+        child.log_results({name: trial[name] for name in ("gflops", "parameters")})
+        self._client.set_terminated(child.id)
+
+
+@contextmanager
+def tracked(project: Project) -> Iterator[Run]:
+    """The run that the train stage described. Its status follows that of the block."""
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    client, description = MlflowClient(tracking_uri(project)), read_json(project.run)
+    run = Run(
+        client,
+        _experiment(client, project),
+        description["key"],
+        name=os.environ.get("DVC_EXP_NAME"),
+        params=description["params"],
+        tags={"dataset_hash": description["dataset_hash"], **_git_tags()},
+    )
+    client.update_run(run.id, status="RUNNING")
+    try:
+        yield run
+    except BaseException as error:
+        client.set_terminated(
+            run.id, "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
+        )
+        raise
+    client.set_terminated(run.id)
+
+
+def _experiment(client: MlflowClient, project: Project) -> str:
+    name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or project.home.name
+    if experiment := client.get_experiment_by_name(name):
+        if experiment.lifecycle_stage == "deleted":  # its name stays taken
+            client.restore_experiment(experiment.experiment_id)
+        return experiment.experiment_id
+    is_local = client.tracking_uri.startswith("sqlite:")
+    artifacts = (project.home / "mlartifacts").as_uri() if is_local else None
+    return client.create_experiment(
+        name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
+    )
+
+
+def _git_tags() -> dict[str, str]:
+    git = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=False)
+    return {"mlflow.source.git.commit": git.stdout.strip()} if git.returncode == 0 else {}
+
+
+def metric_names(names: Iterable[str]) -> dict[str, str]:
+    """A distinct name for each class, in the characters that MLflow allows."""
+    safe: dict[str, str] = {}
+    for number, name in enumerate(names):
+        plain = re.sub(r"[^\w -]+", "_", name)[:100]
+        safe[name] = f"{plain}.{number}" if not plain or plain in safe.values() else plain
+    return safe
+
+
+def ui(project: Project, port: int) -> AbstractContextManager[None]:
+    """MLflow's own server, on this project's store."""
+    os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    os.environ["MLFLOW_BACKEND_STORE_URI"] = tracking_uri(project)  # it may hold a password
+    address = ["--host", LOOPBACK, "--port", str(port), "--workers", "1"]
+    command = [sys.executable, "-m", "mlflow", "server", *address]
+    return serving("MLflow", command, port, project.cache / "mlflow.log")

@@ -1,0 +1,64 @@
+"""The exported ONNX model and the original images -> predictions, scores and plots."""
+
+from typing import Any
+
+from yoloforge import console
+from yoloforge.data.records import HELD_OUT
+from yoloforge.data.store import Split
+from yoloforge.deploy.detector import Detector
+from yoloforge.evaluation.detections import SCORING_CONFIDENCE
+from yoloforge.evaluation.scoring import Scored, Scores, score
+from yoloforge.files import write_json
+from yoloforge.project import Project
+from yoloforge.reporting.tracking import Run, metric_names, tracked
+
+
+def run(project: Project) -> None:
+    detector, scored = Detector.load(project.exported_onnx), {}
+    for name in HELD_OUT:
+        split = Split(project.dataset, name)
+        results = _predict(detector, split)
+        write_json(project.predictions(name), results, indent=None)
+        scored[name] = score(split.coco, results)
+        if warning := scored[name].warning:
+            console.warn(f"{name}: {warning}")
+
+    write_json(project.metrics, {name: result.scores for name, result in scored.items()})
+    write_json(project.class_metrics, {name: result.by_class for name, result in scored.items()})
+    _write_plots(project, scored["test"])
+    with tracked(project) as run:
+        _log(run, scored)
+        run.set_tag("test_hash", Split(project.dataset, "test").digest)
+        run.log_files(project.metrics, project.class_metrics)
+
+    columns = ("ap", "ap50", "ap75", "ar100")
+    rows = [(name, *(result.scores[c] for c in columns)) for name, result in scored.items()]
+    console.table(["split", *map(str.upper, columns)], rows)
+
+
+def _predict(detector: Detector, split: Split) -> list[dict[str, Any]]:
+    results = []
+    for index in console.track(range(len(split)), f"Detecting in {split.name}", len(split)):
+        found = detector(split.image(index), SCORING_CONFIDENCE)
+        results += found.as_coco(split.images[index]["id"], split.class_ids)
+    return results
+
+
+def _write_plots(project: Project, test: Scored) -> None:
+    bars = [{"class": name, "ap": scores["ap"]} for name, scores in test.by_class.items()]
+    curves = [
+        {"class": name, "recall": step / 100, "precision": precision}
+        for name, curve in test.precision_at_50.items()
+        for step, precision in enumerate(curve)
+    ]
+    write_json(project.class_plot, bars, indent=None)
+    write_json(project.precision_recall_plot, curves, indent=None)
+
+
+def _log(run: Run, scored: dict[str, Scored]) -> None:
+    values: Scores = {}
+    for split, result in scored.items():
+        values |= {f"{split}/{key}": value for key, value in result.scores.items()}
+        for name, safe in metric_names(result.by_class).items():
+            values[f"{split}/class_ap/{safe}"] = result.by_class[name]["ap"]
+    run.log_results(values)

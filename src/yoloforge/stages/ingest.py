@@ -1,0 +1,37 @@
+"""The user's dataset -> COCO labels and shards for each split, and the audit."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from yoloforge import console
+from yoloforge.data.audit import Audit, audit
+from yoloforge.data.store import write_dataset
+from yoloforge.errors import listing
+from yoloforge.files import write_json
+from yoloforge.project import Project
+
+
+def run(project: Project) -> None:
+    data = project.params.data
+    result = audit(Path(data.source), Path(data.images) if data.images else None, data.format)
+    write_dataset(result, project.dataset)
+    write_json(project.audit, result.summary())
+    show(result)
+    if result.findings:
+        console.say(f"Every finding is in {project.audit}.")
+
+
+def show(result: Audit) -> None:
+    summary = result.summary()
+    classes = summary["classes"]
+    named = ", ".join(classes[:12]) + (", ..." if len(classes) > 12 else "")
+    console.say(f"Format: {result.format}. Classes ({len(classes)}): {named}")
+    rows = [(name, *counts.values()) for name, counts in summary["splits"].items()]
+    console.table(["split", "images", "boxes"], rows)
+    by_kind = defaultdict(list)
+    for finding in result.findings:
+        by_kind[finding.kind].append(f"{finding.file}: {finding.message}")
+    for kind, lines in by_kind.items():
+        console.say(
+            f"{kind.replace('_', ' ').capitalize()} ({len(lines)}):{listing(lines, most=3)}"
+        )

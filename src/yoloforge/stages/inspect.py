@@ -1,0 +1,41 @@
+"""Predictions and labels -> a verdict for every box, and the HTML report."""
+
+from yoloforge import console
+from yoloforge.data.records import HELD_OUT
+from yoloforge.data.store import Split
+from yoloforge.evaluation.verdicts import FORMAT, MATCH_IOU, Counts, judge, summarise
+from yoloforge.files import read_json, write_bytes, write_json
+from yoloforge.project import Project
+from yoloforge.reporting.report import render_report
+from yoloforge.reporting.tracking import tracked
+
+
+def run(project: Project) -> None:
+    confidence, splits = project.params.inspect.confidence, {}
+    for name in HELD_OUT:
+        split = Split(project.dataset, name)
+        images = judge(split.coco, read_json(project.predictions(name)), confidence)
+        splits[name] = summarise(images, split.class_ids)
+    document = {"format": FORMAT, "confidence": confidence, "iou": MATCH_IOU, "splits": splits}
+    write_json(project.errors, document, indent=None)
+    write_bytes(project.report, render_report(project).encode())
+
+    kinds = list(Counts.__annotations__)
+    with tracked(project) as run:
+        run.log_results({f"{name}/{kind}": splits[name][kind] for name in splits for kind in kinds})
+        run.log_files(project.report)
+
+    metrics = read_json(project.metrics)
+    console.table(
+        ["split", "AP", "AP50", *(kind.replace("_", " ") for kind in kinds)],
+        [
+            (name, metrics[name]["ap"], metrics[name]["ap50"], *(judged[kind] for kind in kinds))
+            for name, judged in splits.items()
+        ],
+    )
+    console.say(
+        f"\nOpen {project.report} for the scores and the worst images. Then:\n"
+        f"  yoloforge predict {project.exported_onnx} IMAGES --out DIR\n"
+        "  yoloforge view    every verdict, in FiftyOne\n"
+        "  yoloforge runs    this run and earlier ones, in MLflow"
+    )

@@ -1,0 +1,84 @@
+"""The dataset, anchors and winning shape -> the best EMA weights."""
+
+from dataclasses import asdict
+from functools import partial
+
+from yoloforge import console
+from yoloforge.cluster.runtime import local_ray
+from yoloforge.cluster.workers import run_on_workers
+from yoloforge.config import Shape
+from yoloforge.files import digest, file_digest, read_json, replacing, write_csv, write_json
+from yoloforge.models.storage import save_network
+from yoloforge.params import flatten
+from yoloforge.project import Project
+from yoloforge.reporting.tracking import Run, tracked
+from yoloforge.stages.jobs import job_maker
+from yoloforge.training.checkpoint import Checkpoint, Epoch
+from yoloforge.training.loop import Job, train
+from yoloforge.training.preview import first_batch_picture
+
+_FEW_STEPS = 100
+
+
+def run(project: Project) -> None:
+    best = read_json(project.best_trial)
+    shape = Shape(depth=best["depth"], width=best["width"], resolution=best["resolution"])
+    job = job_maker(project, "train", project.params.train)(shape)
+    console.say(f"Training {job.card.name} ({shape}) for {job.steps:,} steps with Ray Train.")
+    if job.steps < _FEW_STEPS:
+        console.warn(f"{job.steps} steps are too few to learn from scratch; raise train.epochs")
+
+    job.decode_images()
+    with replacing(project.batch_picture) as draft:
+        first_batch_picture(job).save(draft, quality=90)
+    _describe_run(project, job, shape)
+    with tracked(project) as run:
+        for trial in read_json(project.trials):
+            if trial["history"]:
+                run.log_trial(trial)
+        checkpoint = _train(job, run)
+        save_network(job.best_network(), project.weights)
+        write_csv(project.training_table, [asdict(epoch) for epoch in checkpoint.history])
+        run.log_files(project.params_file, project.anchors, project.anchors_plot)
+        run.log_files(project.search_table, project.training_table, project.batch_picture)
+    job.checkpoint_path.unlink()
+
+    if overflow := sum(epoch.overflow_boxes for epoch in checkpoint.history):
+        console.say(f"Boxes ignored for want of room: {overflow:,} (see train.augment.max_boxes).")
+    if skipped := sum(epoch.skipped_steps for epoch in checkpoint.history):
+        console.warn(f"{skipped:,} steps had no finite gradient and were undone; lower train.lr")
+    console.say(f"Kept {_scores(checkpoint.best)} in {project.weights}.")
+
+
+def _describe_run(project: Project, job: Job, shape: Shape) -> None:
+    """Names the MLflow run by its inputs, for this stage and the later ones."""
+    params = asdict(project.params)
+    settings = {name: params[name] for name in ("seed", "model", "anchors", "search", "train")}
+    settings["model"] |= asdict(shape)
+    description = {
+        "key": digest(job.key, settings, file_digest(project.trials)),
+        "dataset_hash": job.dataset_hash,
+        "params": dict(flatten(settings)),
+    }
+    write_json(project.run, description)
+
+
+def _train(job: Job, run: Run) -> Checkpoint:
+    history = Checkpoint.load(job.checkpoint_path).history
+    if history:
+        console.say(f"Resuming after epoch {len(history)}.")
+        run.log_curves([asdict(epoch) for epoch in history])
+    with console.Meter("Training step", job.steps) as meter:
+        meter.show(len(history) * job.sampler.steps_per_epoch, "starting Ray")
+        with local_ray():
+            for progress in run_on_workers(partial(train, job), job.params.workers):
+                if progress.epoch:
+                    run.log_curves([asdict(progress.epoch)])
+                    history.append(progress.epoch)
+                meter.show(progress.steps_done, _scores(history[-1]) if history else "")
+    return Checkpoint.load(job.checkpoint_path)
+
+
+def _scores(epoch: Epoch) -> str:
+    ap, ap50 = console.cell(epoch.val_ap), console.cell(epoch.val_ap50)
+    return f"epoch {epoch.epoch} (val AP {ap}, AP50 {ap50})"

@@ -1,0 +1,26 @@
+"""A picture of what the network is shown."""
+
+import torch
+from PIL import Image
+
+from yoloforge.drawing import class_colour, contact_sheet, draw_boxes
+from yoloforge.training.augment import Augmenter
+from yoloforge.training.loop import Job
+from yoloforge.training.pool import Pool
+
+_MOST_IMAGES, _SIDE = 12, 400
+_IGNORED = (170, 170, 170)
+
+
+def first_batch_picture(job: Job) -> Image.Image:
+    """The start of the first batch, with its boxes. Ignored regions are grey and unnamed."""
+    pool = Pool.load(job.split("train"), job.card.resolution, job.cache, torch.device("cpu"))
+    images, targets, _ = Augmenter(pool, job.params.augment)(job.sampler.draw(step=0))
+    scale, names, pictures = _SIDE / job.card.resolution, job.card.classes, []
+    for image, boxes, classes, real, ignored in zip(images[:_MOST_IMAGES], *targets, strict=False):
+        marks = [(box, "", _IGNORED) for box in (scale * ignored[ignored.any(1)]).tolist()]
+        objects = zip((scale * boxes[real]).tolist(), classes[real].tolist(), strict=True)
+        marks += [(box, names[index], class_colour(index)) for box, index in objects]
+        picture = Image.fromarray((255 * image).round().byte().permute(1, 2, 0).numpy())
+        pictures.append(draw_boxes(picture.resize((_SIDE, _SIDE)), marks))
+    return contact_sheet(pictures)
