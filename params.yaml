@@ -43,7 +43,7 @@ train:
   loss:
     assigner: simota      # or simota-shared, as in the YOLOv7 release, or static
     per_level: false      # true averages each level's positives apart, as the release does
-    box: 0.05
+    box: 0.1
     objectness: 1.0
     classes: 0.5
     aux: 0.25

@@ -75,7 +75,7 @@ class AugmentParams:
 class LossParams:
     assigner: AssignerName = "simota"
     per_level: bool = False
-    box: float = _bounded(0.05, gt=0)
+    box: float = _bounded(0.1, gt=0)
     objectness: float = _bounded(1.0, gt=0)
     classes: float = _bounded(0.5, gt=0)
     aux: float = _bounded(0.25, gt=0)

@@ -8,7 +8,7 @@ from yoloforge import console, scaffold
 from yoloforge.config import FormatName
 from yoloforge.data.audit import audit
 from yoloforge.data.records import SPLITS
-from yoloforge.data.store import coco_labels
+from yoloforge.data.writing import coco_labels
 from yoloforge.errors import YoloforgeError, listing
 from yoloforge.files import write_json
 from yoloforge.params import parse_assignments

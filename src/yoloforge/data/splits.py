@@ -23,6 +23,8 @@ _FILLER_WORDS = {"annotations", "coco", "data", "images", "instances", "labels",
 def split_named(name: str) -> str | None:
     """The split that a name ends in: `valid` and `instances_val2017`, but not `test_tubes`."""
     words = [word for word in re.findall("[a-z]+", name.lower()) if word not in _FILLER_WORDS]
+    if words[-2:] == ["test", "dev"]:  # COCO's name for a part of its test set
+        return "test"
     return _SPLIT_WORDS.get(words[-1]) if words else None
 
 

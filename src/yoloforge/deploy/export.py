@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxscript  # noqa: F401  (PyTorch exports through it, so the fingerprint must see it)
 import torch
 from PIL import Image
 

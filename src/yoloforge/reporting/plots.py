@@ -36,7 +36,9 @@ def anchors_plot(sizes_wh: NDArray[np.float64], document: Mapping[str, Any]) -> 
     figure = Figure((6.4, 5.6), layout="constrained")
     axes = figure.subplots()
     widths, heights = sizes_wh[:: len(sizes_wh) // _MOST_POINTS + 1].T
-    axes.scatter(widths, heights, s=5, color="#8d99a6", alpha=0.35, linewidths=0, label="training boxes")
+    axes.scatter(
+        widths, heights, s=5, color="#8d99a6", alpha=0.35, linewidths=0, label="training boxes"
+    )
     looks: list[dict[str, Any]] = [
         {"marker": "s", "facecolors": "none", "edgecolors": "#d9730d"},
         {"marker": "o", "facecolors": "none", "edgecolors": "#0f9d76"},

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from yoloforge import console
 from yoloforge.data.audit import Audit, audit
-from yoloforge.data.store import write_dataset
+from yoloforge.data.writing import write_dataset
 from yoloforge.errors import listing
 from yoloforge.files import write_json
 from yoloforge.project import Project

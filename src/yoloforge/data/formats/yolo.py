@@ -155,7 +155,8 @@ def _read_rows(
 ) -> tuple[Label, ...]:
     labels = []
     for number, row in enumerate(read_text(path).splitlines(), 1):
-        if (fields := _fields(row)) and not fields[0].startswith("#"):
+        is_heading = not labels and not re.search(r"\d\s*[.,;\s]\s*\d", row)
+        if (fields := _fields(row)) and not (is_heading or fields[0].startswith("#")):
             try:
                 labels.append(_label(fields[:5] if keypoints else fields, names))
             except ValueError as error:

@@ -1,0 +1,118 @@
+import os
+from functools import partial
+
+import psutil
+import pytest
+import ray
+import torch
+from support import CPU, make_job, small_card
+from torch import distributed
+
+from yoloforge.cluster.runtime import Share, local_ray
+from yoloforge.cluster.trials import run_round
+from yoloforge.cluster.workers import run_on_workers
+from yoloforge.errors import ModelError, ParamsError
+from yoloforge.training.checkpoint import Checkpoint
+from yoloforge.training.loop import train
+
+
+@pytest.fixture(scope="class")
+def cpus():
+    with local_ray(gpus=0):
+        yield
+
+
+@pytest.fixture(scope="class")
+def two_logical_gpus():
+    with local_ray(gpus=2):
+        yield
+
+
+def placement():
+    """Made here, so that Ray sends the function itself and not this module's name."""
+
+    def report(device):
+        together = distributed.get_world_size() if distributed.is_initialized() else 1
+        yield {
+            "pid": os.getpid(),
+            "gpus": ray.get_gpu_ids(),
+            "threads": torch.get_num_threads(),
+            "of": together,
+        }
+
+    return report
+
+
+@pytest.mark.usefixtures("cpus")
+class TestOnCpus:
+    def test_the_api_server_is_not_running(self):
+        commands = [
+            " ".join(child.cmdline()) for child in psutil.Process().children(recursive=True)
+        ]
+        assert any("gcs_server" in command for command in commands)
+        assert not [command for command in commands if "dashboard/dashboard.py" in command]
+
+    def test_one_worker_gets_every_core(self):
+        (worker,) = run_on_workers(placement(), 1)
+        assert (worker["gpus"], worker["threads"]) == ([], torch.get_num_threads())
+
+    def test_more_processes_than_cores_still_fit(self):
+        cores = torch.get_num_threads()
+        assert 0 < (3 * cores + 1) * Share.of(3 * cores + 1).cpus <= cores
+
+    def test_two_workers_keep_equal_weights_and_learn(self, easy, tmp_path):
+        job = make_job(easy, tmp_path, workers=2, epochs=60)
+
+        def work(device):
+            from unittest import mock
+
+            from yoloforge.training import loop
+
+            steps, make = [], loop._make_step
+            with mock.patch.object(
+                loop, "_make_step", lambda *a: steps.append(make(*a)) or steps[0]
+            ):
+                list(loop.train(job, device))
+            yield steps[0].state()["weights"].numpy().tobytes()
+
+        first, second = run_on_workers(work, 2)
+        assert first == second
+        assert Checkpoint.load(job.checkpoint_path).best.val_ap50 > 0.5
+
+    def test_a_failure_in_a_worker_keeps_its_message(self, easy, tmp_path):
+        job = make_job(easy, tmp_path, epochs=5, lr=1e30)
+        with pytest.raises(ModelError, match=r"^epoch \d: no step had a finite gradient"):
+            list(run_on_workers(partial(train, job), 1))
+        with pytest.raises(ModelError, match=r"^epoch \d: no step had a finite gradient"):
+            run_round([job], 5)
+
+    def test_each_trial_trains_its_own_shape_as_the_plain_loop_would(self, easy, tmp_path):
+        cards = [
+            small_card(),
+            small_card(depth=0.5, width=0.25, resolution=96),
+            small_card(aux=True),
+        ]
+        jobs = [make_job(easy, tmp_path, card=card, epochs=3) for card in cards]
+        run_round(jobs, 2)
+        for job, card in zip(jobs, cards, strict=True):
+            plain = make_job(easy, tmp_path / "plain", card=card, epochs=3)
+            first, _ = (progress.epoch for progress in train(plain, CPU, 2) if progress.epoch)
+            history = Checkpoint.load(job.checkpoint_path).history
+            assert len(history) == 2 and history[0].box_loss == pytest.approx(
+                first.box_loss, rel=0.01
+            )
+
+
+@pytest.mark.usefixtures("two_logical_gpus")
+class TestOnGpus:
+    def test_each_worker_gets_a_gpu_of_its_own(self):
+        if torch.cuda.device_count() == 1:
+            pytest.skip("NCCL would look for the second GPU")
+        workers = list(run_on_workers(placement(), 2))
+        assert sorted(int(gpu) for worker in workers for gpu in worker["gpus"]) == [0, 1]
+        assert len({worker["pid"] for worker in workers}) == 2
+        assert [worker["of"] for worker in workers] == [2, 2]
+
+    def test_more_workers_than_gpus_fail_at_once(self):
+        with pytest.raises(ParamsError, match=r"train\.workers is 3.* there are 2"):
+            list(run_on_workers(placement(), 3))

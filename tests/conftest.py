@@ -1,0 +1,16 @@
+import pytest
+from support import easy_dataset, ingest
+
+
+@pytest.fixture(scope="session")
+def easy(tmp_path_factory):
+    """An ingested dataset that any working trainer learns."""
+    folder = tmp_path_factory.mktemp("easy")
+    source = easy_dataset(folder / "source", {"train": 16, "val": 6, "test": 3})
+    return ingest(source, folder / "dataset")
+
+
+@pytest.fixture(autouse=True)
+def no_outside_settings(monkeypatch):
+    for name in ("DVC_ROOT", "DVC_EXP_NAME", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
+        monkeypatch.delenv(name, raising=False)

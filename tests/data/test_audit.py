@@ -1,0 +1,185 @@
+import io
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+from pycocotools.coco import COCO
+from support import CPU, coco_document, easy_dataset, ingest, picture, write
+
+from yoloforge.data import writing
+from yoloforge.data.audit import audit
+from yoloforge.data.images import Letterbox, decode
+from yoloforge.data.splits import split_named
+from yoloforge.data.store import Split
+from yoloforge.errors import DatasetError
+from yoloforge.training.pool import Pool
+
+
+def one_image(folder, declared, boxes, stored=(200, 100), orientation=1):
+    """The same image in each split, with a white patch at (10, 20, 50, 60) as stored."""
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    for split in ("train", "val", "test"):
+        picture(
+            folder / f"{split}.jpg", stored, [("white", (10, 20, 50, 60))], exif=exif, quality=95
+        )
+        annotations = [(1, 1, (x1, y1, x2 - x1, y2 - y1), 0) for x1, y1, x2, y2 in boxes]
+        document = coco_document([(1, f"{split}.jpg", declared)], annotations, {1: "patch"})
+        write(folder / f"{split}.json", document)
+    return folder
+
+
+def train_image(result):
+    (image,) = result.splits["train"]
+    kinds = [finding.kind for finding in result.findings if finding.file == "train.jpg"]
+    return image.size, [label.box for label in image.labels], kinds
+
+
+def bright_box(image):
+    return image.convert("L").point(lambda value: 255 * (value > 160)).getbbox()
+
+
+@pytest.mark.parametrize(
+    ("declared", "box"), [((200, 100), (10, 20, 50, 60)), ((100, 200), (40, 10, 80, 50))]
+)
+def test_case_1_exif_rotation(tmp_path, declared, box):
+    source = one_image(tmp_path / "source", declared, [box], orientation=6)
+    assert train_image(audit(source))[:2] == ((100, 200), [(40, 10, 80, 50)])
+    split = Split(ingest(source, tmp_path / "dataset"), "train")
+    assert bright_box(split.image(0)) == (40, 10, 80, 50)
+    pool = Pool.load(split, 96, tmp_path, CPU)
+    assert bright_box(Image.fromarray(pool.pixels[0].numpy())) == pytest.approx(
+        pool.boxes[0].tolist(), abs=1
+    )
+
+
+@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+def test_rotated_boxes_agree_with_pillow(tmp_path, orientation):
+    one_image(tmp_path, (200, 100), [(10, 20, 50, 60)], orientation=orientation)
+    with Image.open(tmp_path / "train.jpg") as stored:
+        wanted = bright_box(ImageOps.exif_transpose(stored))
+    assert train_image(audit(tmp_path))[1:] == ([wanted], ["rotated_labels"])
+
+
+@pytest.mark.parametrize(("stored", "orientation"), [((100, 100), 6), ((200, 100), 3)])
+def test_case_1_a_rotation_that_the_size_cannot_settle_is_reported(tmp_path, stored, orientation):
+    one_image(tmp_path, stored, [(10, 20, 50, 60)], stored, orientation)
+    assert train_image(audit(tmp_path))[1:] == ([(10, 20, 50, 60)], ["ambiguous_rotation"])
+
+
+def test_boxes_follow_an_image_that_was_resized(tmp_path):
+    one_image(tmp_path, (400, 200), [(20, 40, 100, 120)])
+    assert train_image(audit(tmp_path))[1:] == ([(10, 20, 50, 60)], ["resized_image"])
+    with pytest.raises(DatasetError, match="is 200x100, but its labels say 300x300"):
+        audit(one_image(tmp_path, (300, 300), [(20, 40, 100, 120)]))
+
+
+def test_harmless_box_faults_are_mended_and_counted(tmp_path):
+    boxes = [
+        (1, 2, 9, 9),
+        (1, 2, 9, 9),
+        (30, 30, 20, 40),
+        (190, 0, 230, 9),
+        (5, 5, 5, 9),
+        (300, 0, 310, 9),
+    ]
+    _, kept, kinds = train_image(audit(one_image(tmp_path, (200, 100), boxes)))
+    assert kept == [(1, 2, 9, 9), (20, 30, 30, 40), (190, 0, 200, 9)]
+    assert kinds == ["repeated_box", "inverted_box", "clipped_box", "empty_box", "empty_box"]
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg"])
+@pytest.mark.parametrize("keep", [0, 0.7])
+def test_a_corrupt_image_is_named_and_left_out(tmp_path, suffix, keep):
+    easy_dataset(tmp_path, {"train": 4, "val": 1, "test": 1})
+    (tmp_path / "images/train/train1.png").unlink()
+    path = picture(tmp_path / f"images/train/train1{suffix}", (300, 300))
+    path.write_bytes(path.read_bytes()[: int(keep * path.stat().st_size)])
+    result = audit(tmp_path)
+    (finding,) = result.findings
+    assert (finding.kind, finding.file) == ("unreadable_image", f"images/train/train1{suffix}")
+    assert ("corrupt" if keep else "not an image") in finding.message and len(
+        result.splits["train"]
+    ) == 3
+
+
+def test_16_bit_images_are_scaled_not_clipped():
+    encoded = io.BytesIO()
+    Image.fromarray(np.full((4, 4), 0x8000, np.uint16)).save(encoded, "PNG")
+    assert decode(encoded.getvalue()).getpixel((0, 0)) == (128, 128, 128)
+
+
+@pytest.mark.parametrize("size", [(1280, 720), (333, 500), (17, 900), (1, 3000), (20, 10)])
+def test_letterboxing_maps_boxes_there_and_back(size):
+    frame, whole = Letterbox(size, 96), np.array([[0, 0, *size]], np.float32)
+    assert (
+        bright_box(Image.fromarray(frame.pixels(Image.new("RGB", size, "white")))) == frame.window
+    )
+    assert np.allclose(frame.to_input(whole), frame.window)
+    assert np.allclose(frame.to_original(frame.to_input(whole / 3)), whole / 3, atol=1e-3)
+
+
+def splits_of(folder):
+    return {
+        image.record.file: name for name, images in audit(folder).splits.items() for image in images
+    }
+
+
+def test_adding_an_image_moves_no_other(tmp_path):
+    before = splits_of(easy_dataset(tmp_path, {"all": 150}))
+    for name, share in (("train", 0.75), ("val", 0.15), ("test", 0.1)):
+        assert list(before.values()).count(name) / 150 == pytest.approx(share, abs=0.07)
+    for count in (151, 190):
+        assert splits_of(easy_dataset(tmp_path, {"all": count})).items() > before.items()
+
+
+def test_a_given_split_is_kept_and_the_missing_one_comes_from_train(tmp_path):
+    splits = splits_of(easy_dataset(tmp_path, {"train": 60, "valid": 10}))
+    assert {file for file, split in splits.items() if split == "val"} == {
+        f for f in splits if "valid" in f
+    }
+    assert "test" in splits.values()
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("Valid", "val"),
+        ("instances_val2017", "val"),
+        ("test-dev2017", "test"),
+        ("train_images", "train"),
+        ("test_tubes", None),
+        ("interval", None),
+    ],
+)
+def test_split_names(name, split):
+    assert split_named(name) == split
+
+
+def test_shards_hold_the_original_images(tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "_SHARD_BYTES", 20_000)
+    source = easy_dataset(tmp_path / "source", {"train": 7, "val": 1, "test": 1})
+    dataset = ingest(source, tmp_path / "dataset")
+    originals = [decode(path.read_bytes()) for path in sorted(source.glob("images/train/*"))]
+    shutil.rmtree(source)
+    assert len(list((dataset / "train").iterdir())) > 1
+    assert [Split(dataset, "train").image(index) for index in range(7)] == originals
+    assert len(COCO(dataset / "train.json").anns) == 14
+
+
+def test_no_edit_of_a_test_label_changes_train_or_val(tmp_path):
+    source = tmp_path / "source"
+    for split in ("train", "val", "test"):
+        picture(source / split / "a.png", seed=len(split))
+
+    def ingested(test_class):
+        for split, name in (("train", "dog"), ("val", "dog"), ("test", test_class)):
+            corners = "<xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax>"
+            box = f"<object><name>{name}</name><bndbox>{corners}</bndbox></object>"
+            write(source / split / "a.xml", f"<annotation>{box}</annotation>")
+        dataset = ingest(source, tmp_path / test_class)
+        return [Split(dataset, split).digest for split in ("train", "val", "test")]
+
+    before, after = ingested("dog"), ingested("ant")
+    assert before[:2] == after[:2] and before[2] != after[2]

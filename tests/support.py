@@ -1,0 +1,153 @@
+"""Small builders that the tests share."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw
+from torch import nn
+
+from yoloforge.config import TrainParams
+from yoloforge.data.audit import audit
+from yoloforge.data.store import Split
+from yoloforge.data.writing import write_dataset
+from yoloforge.models.card import Card, anchors_at
+from yoloforge.models.families import FAMILIES
+from yoloforge.models.head import Implicit
+from yoloforge.models.network import Network
+from yoloforge.training.loop import Job
+
+REPOSITORY = Path(__file__).parents[1]
+CPU = torch.device("cpu")
+COLOURS = {"red": (230, 30, 30), "green": (30, 230, 30)}
+ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+
+
+def require(thing, what):
+    """Skips where something from outside is missing, but fails in CI, which must have it."""
+    if not thing:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
+    return thing
+
+
+def shared(path):
+    found = REPOSITORY.parent / "shared" / path
+    require(found.exists(), f"../shared/{path}")
+    return found
+
+
+def run(*command, cwd=None, ok=True, env=None):
+    done = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=ENVIRONMENT | (env or {}),
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode == 0) == ok, done.stdout + done.stderr
+    return done
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text if isinstance(text, str) else json.dumps(text))
+    return path
+
+
+def picture(path, size=(64, 48), boxes=(), seed=None, **options):
+    """A dark image, unlike any other, with each (colour, box) filled in."""
+    rng = np.random.default_rng(list(path.name.encode()) if seed is None else seed)
+    image = Image.fromarray(rng.integers(0, 30, (size[1], size[0], 3), np.uint8))
+    for name, (x1, y1, x2, y2) in boxes:
+        ImageDraw.Draw(image).rectangle((x1, y1, x2 - 1, y2 - 1), COLOURS.get(name, "white"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+    return path
+
+
+def easy_boxes(rng, size):
+    """A red and a green box, one in each half of the image."""
+    boxes = []
+    for half, name in enumerate(rng.permutation(list(COLOURS)).tolist()):
+        width, height = rng.integers(size[0] // 4, size[0] // 2 - 2), rng.integers(16, size[1] - 8)
+        x = half * size[0] // 2 + rng.integers(1, size[0] // 2 - width)
+        y = rng.integers(0, size[1] - height)
+        boxes.append((name, tuple(map(int, (x, y, x + width, y + height)))))
+    return boxes
+
+
+def yolo_rows(boxes, size, names):
+    return "".join(
+        f"{names.index(name)} {(x1 + x2) / 2 / size[0]:.8f} {(y1 + y2) / 2 / size[1]:.8f} "
+        f"{(x2 - x1) / size[0]:.8f} {(y2 - y1) / size[1]:.8f}\n"
+        for name, (x1, y1, x2, y2) in boxes
+    )
+
+
+def easy_dataset(folder, counts, names=tuple(COLOURS)):
+    """A YOLO dataset of coloured boxes, in images of several proportions."""
+    write(folder / "classes.txt", "\n".join(names))
+    for number, (split, count) in enumerate(counts.items()):
+        for index in range(count):
+            size = [(64, 64), (96, 64), (64, 80)][index % 3]
+            boxes = easy_boxes(np.random.default_rng([number, index]), size)
+            picture(folder / "images" / split / f"{split}{index}.png", size, boxes)
+            rows = yolo_rows(boxes, size, list(COLOURS))
+            write(folder / "labels" / split / f"{split}{index}.txt", rows)
+    return folder
+
+
+def coco_document(images, annotations, categories):
+    """From (id, file, size), (image id, category id, xywh, crowd) and {id: name}."""
+    return {
+        "images": [{"id": i, "file_name": f, "width": w, "height": h} for i, f, (w, h) in images],
+        "annotations": [
+            {"id": n, "image_id": i, "category_id": c, "bbox": list(box), "iscrowd": crowd}
+            for n, (i, c, box, crowd) in enumerate(annotations)
+        ],
+        "categories": [{"id": i, "name": name} for i, name in categories.items()],
+    }
+
+
+def ingest(source, folder):
+    write_dataset(audit(source), folder)
+    return folder
+
+
+def small_card(classes=2, name="yolov7-tiny", resolution=64, **changes):
+    card = Card(
+        name=name,
+        depth=1,
+        width=0.125,
+        resolution=resolution,
+        classes=tuple(f"class {k}" for k in range(classes)),
+        anchors=anchors_at(4 * resolution, FAMILIES[name].stock_anchors),
+    )
+    return replace(card, **changes)
+
+
+def make_job(dataset, cache, seed=0, card=None, **params):
+    card = replace(card or small_card(aux=True), classes=tuple(Split(dataset, "train").class_ids))
+    return Job(
+        dataset=dataset, cache=cache, card=card, params=TrainParams(**params), seed=seed, code=""
+    )
+
+
+@torch.no_grad()
+def used_network(card):
+    """As if trained: fresh statistics and implicit vectors would hide mistakes in folding."""
+    torch.manual_seed(0)
+    network = Network(card)
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.weight.uniform_(1.0, 2.0), module.running_var.uniform_(0.5, 1.0)
+            module.bias.normal_(0, 0.2), module.running_mean.normal_(0, 0.2)
+        elif isinstance(module, Implicit):
+            module.shift.normal_(0, 0.5), module.scale.uniform_(0.5, 1.5)
+    return network.eval()

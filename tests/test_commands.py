@@ -1,0 +1,137 @@
+import json
+import tomllib
+
+import pytest
+from pycocotools.coco import COCO
+from support import REPOSITORY, coco_document, easy_dataset, run, shared, write
+
+from yoloforge.params import load_params
+from yoloforge.scaffold import template_files
+
+
+def json_of(*arguments):
+    return json.loads(run("yoloforge", *arguments, "--json").stdout)
+
+
+def failure(*arguments, cwd=None):
+    done = run("yoloforge", *arguments, cwd=cwd, ok=False)
+    assert "Traceback" not in done.stderr
+    return done.stderr
+
+
+def test_score_gives_the_twelve_numbers():
+    folder = shared("oracles/coco_scoring")
+    scores = json_of("score", folder / "labels.json", folder / "detections.json")
+    assert scores == {
+        "ap": 0.504581,
+        "ap50": 0.696973,
+        "ap75": 0.572982,
+        "ap_small": 0.585626,
+        "ap_medium": 0.519400,
+        "ap_large": 0.501398,
+        "ar1": 0.386813,
+        "ar10": 0.593680,
+        "ar100": 0.595353,
+        "ar_small": 0.639811,
+        "ar_medium": 0.566421,
+        "ar_large": 0.564291,
+    }
+
+
+def test_score_says_what_does_not_fit(tmp_path):
+    document = coco_document([(1, "a.jpg", (9, 9))], [(1, 1, (0, 0, 5, 5), 0)], {1: "cat"})
+    labels, result = (
+        write(tmp_path / "labels.json", document),
+        {"image_id": 1, "category_id": 1, "bbox": [0, 0, 5, 5]},
+    )
+    assert "0.score: Field required" in failure(
+        "score", labels, write(tmp_path / "r.json", [result])
+    )
+    assert "id 2" in failure(
+        "score", labels, write(tmp_path / "r.json", [result | {"score": 1, "image_id": 2}])
+    )
+    assert "not COCO labels" in failure("score", tmp_path / "r.json", labels)
+    assert json_of("score", labels, write(tmp_path / "r.json", []))["ap"] == 0
+
+
+def test_summary():
+    published = json_of("summary", "yolov7-tiny", "--classes", 80)
+    assert published == {
+        "parameters": 6_228_762,
+        "deploy_parameters": 6_219_709,
+        "gflops": pytest.approx(13.70, abs=0.005),
+    }
+    aux = json_of("summary", "yolov7-tiny", "--classes", 80, "--set", "model.aux=true")
+    assert aux["parameters"] > published["parameters"] and aux["gflops"] == published["gflops"]
+    assert "did you mean model.width" in failure(
+        "summary", "yolov7", "--classes", 1, "--set", "model.widht=1"
+    )
+
+
+def test_check(tmp_path):
+    source = easy_dataset(tmp_path / "source", {"train": 3, "val": 2, "test": 1})
+    write(source / "images/train/train0.png", "no image")
+    report = json_of("check", source, "--coco", tmp_path / "coco")
+    assert (report["format"], report["classes"]) == ("yolo", ["red", "green"])
+    assert report["splits"]["train"] == {"images": 2, "boxes": 4}
+    assert [(f["kind"], f["file"]) for f in report["findings"]] == [
+        ("unreadable_image", "images/train/train0.png")
+    ]
+    assert COCO(tmp_path / "coco/test.json").imgs[1]["file_name"] == "images/test/test0.png"
+    assert "train0.png: not an image" in run("yoloforge", "check", source).stdout
+    assert "into the dataset" in failure("check", source, "--coco", source)
+    assert "nowhere: no such folder" in failure("check", tmp_path / "nowhere")
+
+
+def test_init_picks_settings_and_commits_them(tmp_path):
+    easy_dataset(tmp_path / "project/my data", {"train": 8, "val": 2, "test": 2})
+    no_identity = {"GIT_CONFIG_GLOBAL": "/dev/null", "GIT_CONFIG_NOSYSTEM": "1"}
+    options = (
+        "--data",
+        "project/my data",
+        "--set",
+        "train.workers=3",
+        "--set",
+        "search.depth=[1, 2]",
+    )
+    run("yoloforge", "init", "project", *options, cwd=tmp_path, env=no_identity)
+    params = load_params(tmp_path / "project/params.yaml")
+    assert (params.data.source, params.search.trials, params.search.depth) == ("my data", 0, (1, 2))
+    assert params.model.resolution <= 96 and params.train.batch % 3 == 0
+    assert "# a dataset's folder" in (tmp_path / "project/params.yaml").read_text()
+    assert run("git", "status", "--porcelain", cwd=tmp_path / "project").stdout == '?? "my data/"\n'
+    assert "already has" in failure("init", "project", cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "nowhere"], "nowhere: no such folder"),
+        (["--data", "."], "inside the dataset"),
+        (["--set", "train.epoch=3"], "did you mean train.epochs"),
+        (["--set", "train.epochs"], "write key=value"),
+    ],
+)
+def test_a_failed_init_leaves_nothing(tmp_path, arguments, message):
+    assert message in failure("init", "project", *arguments, cwd=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_mistake_stops_the_pipeline_before_any_work(tmp_path):
+    run("yoloforge", "init", tmp_path)
+    text = (tmp_path / "params.yaml").read_text()
+    for old, new, message in (
+        ("opset:", "opsett:", "export.opsett"),
+        ("data/demo.yaml", "gone", "gone: no such"),
+    ):
+        write(tmp_path / "params.yaml", text.replace(old, new))
+        errors = run("dvc", "repro", cwd=tmp_path, ok=False).stderr
+        assert message in errors and "Traceback" not in errors
+        assert not (tmp_path / "build/dataset").exists()
+    assert "run `dvc repro` first" in failure("view", cwd=tmp_path)
+
+
+def test_a_wheel_carries_the_whole_template():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
+    included = project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
+    assert all(str(path) in included or str(path.parent) in included for path in template_files())

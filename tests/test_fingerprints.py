@@ -1,0 +1,57 @@
+import sys
+
+import pytest
+from support import easy_dataset, picture, run, write
+
+from yoloforge.config import DataParams
+from yoloforge.fingerprints import code_fingerprint, data_fingerprint
+from yoloforge.stages.fingerprint import STAGES
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_fingerprint_covers_every_module_that_python_loads(stage):
+    script = (
+        f"import sys, yoloforge.stages.{stage}\n"
+        "print(*(m.__file__ for name, m in sys.modules.items() if name.startswith('yoloforge')))"
+    )
+    loaded = run(sys.executable, "-c", script).stdout.split()
+    covered = tuple(code_fingerprint(f"yoloforge.stages.{stage}"))
+    assert len(loaded) > 5 and [file for file in loaded if not file.endswith(covered)] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "stages"),
+    [
+        ("yoloforge/training/loss.py", {"search", "train"}),
+        ("yoloforge/cluster/trials.py", {"search"}),
+        ("yoloforge/data/formats/voc.py", {"ingest"}),
+        ("yoloforge/deploy/export.py", {"export"}),
+        ("yoloforge/reporting/report.html", {"inspect"}),
+        ("yoloforge/reporting/viewer.py", set()),
+        ("ray", {"search", "train"}),
+        ("onnxscript", {"export"}),
+    ],
+)
+def test_code_reruns_only_the_stages_that_run_it(name, stages):
+    assert {s for s in STAGES if name in code_fingerprint(f"yoloforge.stages.{s}")} == stages
+
+
+@pytest.mark.parametrize("way", ["label file", "data.images", "linked folder"])
+def test_images_that_dvc_does_not_watch_are_fingerprinted(tmp_path, way):
+    source = easy_dataset(tmp_path / "source", {"train": 2})
+    assert data_fingerprint(DataParams(source=str(source))) is None
+    images, params = source / "images", DataParams(source=str(source))
+    if way == "label file":
+        params = DataParams(source=str(write(source / "data.yaml", "names: [red, green]")))
+    else:
+        images = images.rename(tmp_path / "images")
+        if way == "linked folder":
+            (source / "images").symlink_to(images)
+        else:
+            params = DataParams(source=str(source), images=str(images))
+
+    before = data_fingerprint(params)
+    (images / "train/train0.png").touch()
+    assert data_fingerprint(params) == before
+    picture(images / "train/train0.png", seed=99)
+    assert data_fingerprint(params) != before

@@ -1,0 +1,67 @@
+import re
+from dataclasses import asdict
+
+import pytest
+from support import REPOSITORY, write
+
+from yoloforge.config import Params
+from yoloforge.errors import YoloforgeError
+from yoloforge.params import flatten, load_params
+from yoloforge.yaml_files import read_yaml
+
+SETTINGS = dict(flatten(asdict(Params())))
+
+
+def test_the_template_and_the_docs_name_every_setting():
+    assert dict(flatten(read_yaml(REPOSITORY / "params.yaml"))).keys() == SETTINGS.keys()
+    documented = re.findall(r"(?m)^\| `([a-z_.]+)` \|", (REPOSITORY / "docs/params.md").read_text())
+    assert sorted(documented) == sorted(SETTINGS)
+
+
+def test_the_template_has_the_default_recipe():
+    train = load_params(REPOSITORY / "params.yaml").train
+    default = Params().train
+    assert (train.lr, train.augment, train.loss) == (default.lr, default.augment, default.loss)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "train: {epocs: 3}",
+            r"train\.epocs: there is no such setting; did you mean train\.epochs",
+        ),
+        ("trian: {epochs: 3}", "trian: there is no such setting; did you mean train"),
+        ("train: {augment: {mosiac: 1}}", r"did you mean train\.augment\.mosaic"),
+        ("train: {epochs: many}", r"train\.epochs: is 'many', but should be a valid integer"),
+        ("train: {epochs: 0, lr: -1}", r"(?s)train\.epochs: is 0.*train\.lr: is -1"),
+        ("train: {lr: .nan}", r"train\.lr"),
+        ("train: {batch: 9, workers: 2}", r"multiple of train\.workers"),
+        ("model: {resolution: 250}", r"model\.resolution: is 250, but should be a multiple of 32"),
+        ("model: {name: yolov9}", "should be 'yolov7-tiny' or 'yolov7'"),
+        ("search: {resolution: [128, 100]}", r"search\.resolution: is 100"),
+        ("search: {width: 0.5}", r"search\.width: is 0\.5, but should be a list"),
+        ("search: {width: []}", r"search\.width"),
+        ("model: yolov7", "model: is 'yolov7', but should hold"),
+        ("seed: 1\nseed: 2", r"params\.yaml:2: .*duplicate key"),
+        ("model:\n\twidth: 1", r"params\.yaml:2: not valid YAML"),
+        ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+    ],
+)
+def test_a_mistyped_param_names_the_cause(tmp_path, text, message):
+    with pytest.raises(YoloforgeError, match=message):
+        load_params(write(tmp_path / "params.yaml", text))
+
+
+def test_params_as_people_type_them(tmp_path):
+    lines = (
+        "\ufefftrain:",
+        "  lr: 1e-3",
+        "  epochs: '5'",
+        "model: {aux: yes}",
+        "data: {source: 2024}",
+    )
+    text = "\r\n".join(lines)
+    params = load_params(write(tmp_path / "params.yaml", text))
+    assert (params.train.lr, params.train.epochs, params.model.aux) == (0.001, 5, True)
+    assert params.data.source == "2024"

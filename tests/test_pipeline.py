@@ -1,0 +1,270 @@
+"""The whole pipeline on a few images: DVC, Ray Tune, Ray Train, MLflow and FiftyOne."""
+
+import csv
+import ipaddress
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager
+
+import psutil
+import pytest
+from mlflow import MlflowClient
+from support import ENVIRONMENT, REPOSITORY, easy_dataset, require, run, write
+
+from yoloforge import Detector
+from yoloforge.reporting.database import fiftyone_has_mongod, find_mongod
+from yoloforge.reporting.serving import free_port
+from yoloforge.stages.fingerprint import STAGES
+
+CLASSES = ("car (parked)", "<script>alert(1)</script>")
+SETTINGS = {
+    "model": "{width: 0.125, resolution: 64}",
+    "search": "{trials: 3, epochs: 2, depth: [0.5, 1], width: [0.125], resolution: [64, 96]}",
+    "train": "{epochs: 30, batch: 8, workers: 2}",
+}
+
+
+def new_project(folder):
+    easy_dataset(folder / "photos", {"train": 24, "val": 6, "test": 6}, CLASSES)
+    settings = [part for key, value in SETTINGS.items() for part in ("--set", f"{key}={value}")]
+    run("yoloforge", "init", folder, "--data", folder / "photos", *settings)
+    return folder
+
+
+def repro(project, *arguments, prefix=()):
+    """The stages that ran, other than the fingerprint."""
+    output = run(*prefix, "dvc", "repro", *arguments, cwd=project).stdout
+    return set(re.findall(r"Running stage '(\w+)'", output)) - {"fingerprint"}
+
+
+def load(path):
+    return json.loads(path.read_text())
+
+
+def runs_of(project):
+    client = MlflowClient(f"sqlite:///{project}/mlflow.db")
+    return client, client.search_runs([e.experiment_id for e in client.search_experiments()])
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = new_project(tmp_path_factory.mktemp("first") / "project")
+    assert repro(folder) == set(STAGES)
+    return folder
+
+
+@pytest.fixture
+def copy(project, tmp_path):
+    """For tests that change the project."""
+    return shutil.copytree(
+        project, tmp_path / "project", ignore=shutil.ignore_patterns("mlflow.db")
+    )
+
+
+@pytest.fixture(scope="module")
+def twin(tmp_path_factory):
+    """The same project in another folder, with its network calls traced where strace is here."""
+    folder = new_project(tmp_path_factory.mktemp("second") / "another place")
+    calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
+    trace = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-qq",
+        "-s",
+        "0",
+        "-e",
+        calls,
+        "-o",
+        folder.parent / "trace",
+    ]
+    repro(folder, prefix=trace if shutil.which("strace") else ())
+    return folder
+
+
+def test_the_winner_is_trained_exported_and_scored(project):
+    best, card = (
+        load(project / "build/search/best.json"),
+        Detector.load(project / "build/export/model.onnx").card,
+    )
+    assert (card.depth, card.width, card.resolution) == (
+        best["depth"],
+        best["width"],
+        best["resolution"],
+    )
+    assert card.classes == CLASSES
+    trials = list(csv.DictReader((project / "reports/search.csv").read_text().splitlines()))
+    assert sorted(trial["status"] for trial in trials) == ["finished", "stopped", "winner"]
+
+    metrics = load(project / "reports/metrics.json")
+    assert metrics["test"]["ap50"] > 0.5
+    for split in ("val", "test"):
+        files = f"build/dataset/{split}.json", f"reports/predictions/{split}.json"
+        assert (
+            json.loads(run("yoloforge", "score", *files, "--json", cwd=project).stdout)
+            == metrics[split]
+        )
+    curve = csv.DictReader((project / "reports/training.csv").read_text().splitlines())
+    assert max(float(row["val_ap"]) for row in curve) == pytest.approx(
+        metrics["val"]["ap"], abs=1e-3
+    )
+
+
+def test_every_box_has_a_verdict_and_class_names_stay_text(project):
+    for judged in load(project / "reports/errors.json")["splits"].values():
+        assert judged["hits"] + judged["misses"] == 12
+    page = (project / "reports/report.html").read_text()
+    assert "<script" not in page and "&lt;script&gt;" in page
+    assert f"{load(project / 'reports/metrics.json')['test']['ap']:.3f}" in page
+    assert {link[:5] for link in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
+
+
+def test_mlflow_has_one_run_with_the_trials_under_it(project):
+    client, runs = runs_of(project)
+    (parent,) = (r for r in runs if "mlflow.parentRunId" not in r.data.tags)
+    assert [r.data.tags["mlflow.parentRunId"] for r in runs if r is not parent] == [
+        parent.info.run_id
+    ] * 3
+    assert {r.info.status for r in runs} == {"FINISHED"}
+    assert parent.data.params["train.epochs"] == "30" and parent.data.tags["dataset_hash"]
+    assert (
+        parent.data.tags["mlflow.source.git.commit"]
+        == run("git", "rev-parse", "HEAD", cwd=project).stdout.strip()
+    )
+    assert parent.data.metrics["test/ap"] == load(project / "reports/metrics.json")["test"]["ap"]
+    assert "test/class_ap/car _parked_" in parent.data.metrics
+    assert sorted(m.step for m in client.get_metric_history(parent.info.run_id, "val_ap")) == list(
+        range(1, 31)
+    )
+    assert {"model.onnx", "report.html", "batch.jpg"} <= {
+        a.path for a in client.list_artifacts(parent.info.run_id)
+    }
+
+
+def test_case_17_another_folder_gets_the_same_bytes(project, twin):
+    files = [
+        p.relative_to(project) for f in ("build", "reports") for p in (project / f).rglob("*.*")
+    ]
+    assert len(files) > 30
+    assert [
+        file for file in files if (project / file).read_bytes() != (twin / file).read_bytes()
+    ] == []
+
+
+def test_a_whole_run_stays_on_loopback(twin):
+    require(shutil.which("strace"), "strace")
+    trace = (twin.parent / "trace").read_text()
+    found = re.findall(r'inet_addr\("([^"]+)"|inet_pton\(AF_INET6, "([^"]+)"', trace)
+    addresses = {ipaddress.ip_address((v4 or v6).removeprefix("::ffff:")) for v4, v6 in found}
+    assert (
+        len(found) > 20 and {address for address in addresses if not address.is_loopback} == set()
+    )
+    assert "htons(53)" not in trace  # nor asks a local resolver for a name
+
+
+def test_dvc_shows_metrics_and_plots(copy):
+    assert "test.ap50" in run("dvc", "metrics", "show", cwd=copy).stdout
+    assert "WARNING" not in run("dvc", "plots", "show", cwd=copy).stderr
+    page = (copy / "dvc_plots/index.html").read_text()
+    assert all(title in page for title in ("Val AP", "Test AP by class", "anchors.png"))
+
+
+def test_case_5_a_label_edit_reruns_everything_and_a_touch_nothing(copy):
+    label = copy / "photos/labels/train/train0.txt"
+    label.touch()
+    assert repro(copy) == set()
+    text = label.read_text()
+    label.write_text(str(1 - int(text[0])) + text[1:])
+    assert repro(copy) == set(STAGES)
+
+
+def test_test_labels_and_export_settings_never_retrain(copy):
+    write(copy / "photos/labels/test/test0.txt", "")
+    write(
+        copy / "params.yaml", (copy / "params.yaml").read_text().replace("opset: 18", "opset: 20")
+    )
+    assert repro(copy) == {"ingest", "export", "evaluate", "inspect"}
+
+
+@pytest.mark.parametrize("change", ["loss", "library", "import"])
+def test_case_26_code_changes_are_seen_and_false_ones_are_not(copy, tmp_path, change):
+    package = shutil.copytree(REPOSITORY / "src/yoloforge", tmp_path / "site/yoloforge")
+    env = {"PYTHONPATH": str(package.parent)}
+    if change == "loss":
+        loss = package / "training/loss.py"
+        loss.write_text(loss.read_text().replace("(4, 1, 0.4)", "(4, 1, 0.5)"))
+    elif change == "library":
+        write(package.parent / "hotcoco-99.dist-info/METADATA", "Name: hotcoco\nVersion: 99\n")
+    else:
+        run(sys.executable, "-m", "compileall", "-q", package, copy / "pipeline")
+    run("dvc", "repro", "fingerprint", cwd=copy, env=env)
+    stale = set(json.loads(run("dvc", "status", "--json", cwd=copy).stdout)) - {"fingerprint"}
+    assert stale == (set() if change == "import" else {"search", "train"})
+
+
+def test_an_experiment_retrains_without_searching_again(copy):
+    done = run("dvc", "exp", "run", "-n", "short", "-S", "train.epochs=3", cwd=copy)
+    assert "Running stage 'train'" in done.stdout and "Running stage 'search'" not in done.stdout
+    assert "9 steps are too few" in done.stderr  # case 14
+    (logged,) = (r for r in runs_of(copy)[1] if r.info.run_name == "short")
+    assert logged.data.params["train.epochs"] == "3" and "test/ap" in logged.data.metrics
+
+
+@contextmanager
+def served(command, project, tmp_path):
+    """Yields the URL and the server's processes, and checks that Ctrl-C ends them all."""
+    port, log = free_port(), tmp_path / "output"
+    env = ENVIRONMENT | {"BROWSER": "true", "HOME": str(tmp_path)}
+    with log.open("w") as output:
+        arguments = ["yoloforge", command, "--port", str(port)]
+        server = subprocess.Popen(arguments, cwd=project, env=env, stdout=output, stderr=output)
+    try:
+        deadline = time.monotonic() + 180
+        while "Ctrl-C" not in log.read_text():
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.2)
+        processes = psutil.Process(server.pid).children(recursive=True)
+        listening = [
+            c.laddr for p in processes for c in p.net_connections() if c.status == "LISTEN"
+        ]
+        assert {address.ip for address in listening} == {"127.0.0.1"}
+        yield f"http://127.0.0.1:{port}", processes
+    finally:
+        server.send_signal(signal.SIGINT)
+        server.wait(60)
+    assert server.returncode == 0 and "Traceback" not in log.read_text()
+    assert [p for p in psutil.wait_procs(processes, 20)[1] if p.status() != "zombie"] == []
+
+
+def test_runs_serves_this_projects_store(project, tmp_path):
+    with served("runs", project, tmp_path) as (url, _):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        answer = json.load(opener.open(f"{url}/api/2.0/mlflow/experiments/search?max_results=9"))
+    assert "project" in [experiment["name"] for experiment in answer["experiments"]]
+
+
+def test_view_shows_the_verdicts_in_fiftyone(copy, tmp_path):
+    require(find_mongod() or fiftyone_has_mongod(), "MongoDB")
+    script = (
+        "import json, fiftyone as fo; data = fo.load_dataset(fo.list_datasets()[0]);"
+        "counts = lambda field: data.count_values(field + '.detections.verdict');"
+        "print(json.dumps([counts('labels'), counts('detections')]))"
+    )
+    with served("view", copy, tmp_path) as (url, processes):
+        (mongod,) = (process for process in processes if process.name() == "mongod")
+        (port,) = {c.laddr.port for c in mongod.net_connections() if c.status == "LISTEN"}
+        env = {"FIFTYONE_DATABASE_URI": f"mongodb://127.0.0.1:{port}", "HOME": str(tmp_path)}
+        labels, detections = json.loads(run(sys.executable, "-c", script, env=env).stdout)
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        assert b"FiftyOne" in opener.open(url).read()
+    splits = load(copy / "reports/errors.json")["splits"].values()
+    shown = labels.get("hit", 0), labels.get("miss", 0), detections.get("false alarm", 0)
+    assert shown == tuple(
+        sum(s[kind] for s in splits) for kind in ("hits", "misses", "false_alarms")
+    )
