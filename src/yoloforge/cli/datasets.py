@@ -17,7 +17,9 @@ from yoloforge.stages.ingest import show
 
 def init(folder: Path, data: Path | None, images: Path | None, assignments: list[str]) -> None:
     settings = parse_assignments(assignments)
-    _, params = scaffold.params_with(settings)
+    # Checked before the dataset is read. A batch that is still to be chosen will fit the workers.
+    stand_in = {"train.batch": settings.get("train.workers", 1)} if data else {}
+    _, params = scaffold.params_with(stand_in | settings)
     scaffold.refuse_to_overwrite(folder)
     if images and not data:
         raise YoloforgeError("--images needs --data, which says where the labels are")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from yoloforge.boxes import area, centres_xy, sizes_wh
+from yoloforge.boxes import area, sizes_wh
 from yoloforge.config import AugmentParams
 from yoloforge.data.images import FILL
 from yoloforge.training.pool import Pool
@@ -54,7 +54,7 @@ class Augmenter:
         # Each tile maps to the output by: output = origin + zoom * (position in its own square).
         windows = self.pool.windows[draw.images]  # [batch, tile, 4]
         touching_xy = torch.where(self._is_before_xy, windows[..., 2:], windows[..., :2])
-        pinned_xy = torch.where(draw.mosaic[:, None, None], touching_xy, centres_xy(windows))
+        pinned_xy = torch.where(draw.mosaic[:, None, None], touching_xy, self.side / 2)
         origin_xy = self.side * draw.centre_xy[:, None] - draw.zoom[:, None, None] * pinned_xy
 
         images = self._sample(draw, windows, origin_xy)
