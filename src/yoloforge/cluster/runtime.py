@@ -13,6 +13,7 @@ import torch
 from ray._private.node import Node
 
 _SETTINGS = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints a banner even when told to be silent
     "RAY_AUTH_MODE": "token",  # or any user of this machine could run code through its ports
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",

@@ -55,7 +55,8 @@ def export(
 
 def write_onnx(network: Network, path: Path, opset: int) -> None:
     side = network.card.resolution
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for library in ("torch.onnx", "onnxscript"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = torch.onnx.export(
             Decoded(network),

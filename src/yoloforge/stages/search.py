@@ -35,10 +35,10 @@ def run(project: Project) -> None:
 
     rows = [(str(t.shape), t.cost.gflops, len(t.history), t.ap) for t in trials]
     console.table(["shape", "GFLOPs", "epochs", "val AP"], rows)
-    if winner.number == 0:
+    if winner.shape == baseline:
         console.say(f"The winner is the shape in params.yaml: {baseline}.")
     else:
-        why = "" if trials[0].number == 0 else ", which is over search.max_gflops"
+        why = "" if trials[0].shape == baseline else ", which is over search.max_gflops"
         console.say(f"The winner is {winner.shape}, in place of {baseline}{why}.")
 
 

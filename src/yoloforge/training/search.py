@@ -23,7 +23,6 @@ RunRound = Callable[[Sequence[Job], int], None]
 @dataclass
 class Trial:
     number: int
-    """Trial 0 is the baseline, `model.*`."""
     shape: Shape
     job: Job
     cost: Cost
@@ -57,7 +56,7 @@ def propose(
     random.Random(seed).shuffle(grid)
     trials: list[Trial] = []
     seen, too_costly = set(), []
-    for number, shape in enumerate([baseline, *grid]):
+    for shape in [baseline, *grid]:
         job = job_for(shape)
         if (network := (job.card.blueprint, shape.resolution)) in seen:
             continue
@@ -66,7 +65,7 @@ def propose(
         if cost.gflops > (params.max_gflops or math.inf):
             too_costly.append((cost.gflops, str(shape)))
             continue
-        trials.append(Trial(number, shape, job, cost))
+        trials.append(Trial(len(trials), shape, job, cost))
         if len(trials) == params.trials:
             break
     if not trials:
