@@ -26,7 +26,7 @@ CLASSES = ("car (parked)", "<script>alert(1)</script>")
 SETTINGS = {
     "model": "{width: 0.125, resolution: 64}",
     "search": "{trials: 3, epochs: 2, depth: [0.5, 1], width: [0.125], resolution: [64, 96]}",
-    "train": "{epochs: 30, batch: 8, workers: 2}",
+    "train": "{epochs: 70, batch: 8, workers: 2}",
 }
 
 
@@ -132,7 +132,7 @@ def test_mlflow_has_one_run_with_the_trials_under_it(project):
         parent.info.run_id
     ] * 3
     assert {r.info.status for r in runs} == {"FINISHED"}
-    assert parent.data.params["train.epochs"] == "30" and parent.data.tags["dataset_hash"]
+    assert parent.data.params["train.epochs"] == "70" and parent.data.tags["dataset_hash"]
     assert (
         parent.data.tags["mlflow.source.git.commit"]
         == run("git", "rev-parse", "HEAD", cwd=project).stdout.strip()
@@ -140,7 +140,7 @@ def test_mlflow_has_one_run_with_the_trials_under_it(project):
     assert parent.data.metrics["test/ap"] == load(project / "reports/metrics.json")["test"]["ap"]
     assert "test/class_ap/car _parked_" in parent.data.metrics
     assert sorted(m.step for m in client.get_metric_history(parent.info.run_id, "val_ap")) == list(
-        range(1, 31)
+        range(1, 71)
     )
     assert {"model.onnx", "report.html", "batch.jpg"} <= {
         a.path for a in client.list_artifacts(parent.info.run_id)

@@ -1,9 +1,8 @@
 """The verdicts as a FiftyOne dataset. Import this only once its database is up."""
 
-import io
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 
 import fiftyone as fo
@@ -68,8 +67,9 @@ def load_dataset(project: Project) -> fo.Dataset:
 def app(dataset: fo.Dataset, port: int) -> Iterator[None]:
     """Serves the app, on the worst images. `remote` only stops FiftyOne from opening a browser."""
     logging.getLogger("fiftyone").setLevel(logging.WARNING)
-    with redirect_stdout(io.StringIO()):  # a welcome banner
-        fo.launch_app(dataset.load_saved_view(WORST_VIEW), port=port, remote=True)
+    # In a container FiftyOne ignores its own setting, and listens everywhere unless told here.
+    address = fo.config.default_app_address
+    fo.launch_app(dataset.load_saved_view(WORST_VIEW), port=port, address=address, remote=True)
     try:
         yield
     finally:
