@@ -66,7 +66,7 @@ def load_dataset(project: Project) -> fo.Dataset:
 @contextmanager
 def app(dataset: fo.Dataset, port: int) -> Iterator[None]:
     """Serves the app, on the worst images. `remote` only stops FiftyOne from opening a browser."""
-    logging.getLogger("fiftyone").setLevel(logging.WARNING)
+    logging.getLogger("fiftyone").setLevel(logging.ERROR)
     # In a container FiftyOne ignores its own setting, and listens everywhere unless told here.
     address = fo.config.default_app_address
     fo.launch_app(dataset.load_saved_view(WORST_VIEW), port=port, address=address, remote=True)
