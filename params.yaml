@@ -39,6 +39,7 @@ train:
     hue: 0.015
     saturation: 0.5
     brightness: 0.3
+    plain_ending: 0.25    # the last share of the run has no mosaic, mixup or zoom
     max_boxes: null       # in one sample; null sizes it from the data
   loss:
     assigner: simota      # or simota-shared, as in the YOLOv7 release, or static

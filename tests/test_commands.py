@@ -52,6 +52,8 @@ def test_score_says_what_does_not_fit(tmp_path):
     )
     assert "not COCO labels" in failure("score", tmp_path / "r.json", labels)
     assert json_of("score", labels, write(tmp_path / "r.json", []))["ap"] == 0
+    document["annotations"][0]["image_id"] = "1"
+    assert "image_id '1'" in failure("score", write(labels, document), tmp_path / "r.json")
 
 
 def test_summary():
@@ -80,6 +82,8 @@ def test_check(tmp_path):
     assert COCO(tmp_path / "coco/test.json").imgs[1]["file_name"] == "images/test/test0.png"
     assert "train0.png: not an image" in run("yoloforge", "check", source).stdout
     assert "into the dataset" in failure("check", source, "--coco", source)
+    write(source / "train.json", "mine")
+    assert "would overwrite" in failure("check", source / "classes.txt", "--coco", source)
     assert "nowhere: no such folder" in failure("check", tmp_path / "nowhere")
 
 
@@ -100,6 +104,7 @@ def test_init_picks_settings_and_commits_them(tmp_path):
     assert params.model.resolution <= 96 and params.train.batch % 3 == 0
     assert "# a dataset's folder" in (tmp_path / "project/params.yaml").read_text()
     assert run("git", "status", "--porcelain", cwd=tmp_path / "project").stdout == '?? "my data/"\n'
+    assert not (tmp_path / "project/data").exists()
     assert "already has" in failure("init", "project", cwd=tmp_path)
 
 

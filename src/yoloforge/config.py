@@ -68,6 +68,7 @@ class AugmentParams:
     hue: float = _bounded(0.015, ge=0, le=0.5)
     saturation: float = _bounded(0.5, ge=0, le=1)
     brightness: float = _bounded(0.3, ge=0, lt=1)
+    plain_ending: float = _bounded(0.25, ge=0, le=1)
     max_boxes: int | None = _bounded(None, ge=1)
 
 

@@ -13,6 +13,8 @@ from yoloforge.data.reading import read_dataset
 from yoloforge.files import digest, file_digest
 
 _PACKAGE = Path(__file__).parent
+_BYSTANDERS = {"mlflow", "pydantic", "rich"}
+"""These record, check and show. An upgrade of one changes no output, so it reruns nothing."""
 
 
 def code_fingerprint(module: str) -> dict[str, str]:
@@ -22,7 +24,7 @@ def code_fingerprint(module: str) -> dict[str, str]:
     while pending:
         name = pending.pop()
         top, *inner = name.split(".")
-        if name in seen or top in sys.stdlib_module_names:
+        if name in seen or top in sys.stdlib_module_names or top in _BYSTANDERS:
             continue
         seen.add(name)
         if top != _PACKAGE.name:

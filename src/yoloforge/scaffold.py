@@ -15,9 +15,10 @@ from yoloforge.yaml_files import parse_yaml
 
 _PACKAGE = Path(__file__).parent
 _TEMPLATE = _PACKAGE / "template" if (_PACKAGE / "template").is_dir() else _PACKAGE.parents[1]
+_DEMO = "data/demo.yaml"
 _PATTERNS = (
     *(".dvc/.gitignore", ".dvc/config", ".dvcignore", ".gitignore"),
-    *("data/demo.yaml", "dvc.yaml", "params.yaml", "pipeline/*.py"),
+    *(_DEMO, "dvc.yaml", "params.yaml", "pipeline/*.py"),
 )
 
 
@@ -55,9 +56,9 @@ def path_from(folder: Path, data: Path) -> str:
     return str(data.relative_to(folder) if data.is_relative_to(folder) else data)
 
 
-def create_project(folder: Path, params_text: str) -> None:
+def create_project(folder: Path, params_text: str, *, demo: bool) -> None:
     """Ends with a commit of the new files alone, since `dvc exp run` needs one."""
-    files = template_files()
+    files = [path for path in template_files() if demo or path != Path(_DEMO)]
     for path in files:
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(_TEMPLATE / path, folder / path)

@@ -104,10 +104,13 @@ def test_a_corrupt_image_is_named_and_left_out(tmp_path, suffix, keep):
     ) == 3
 
 
-def test_16_bit_images_are_scaled_not_clipped():
+@pytest.mark.parametrize(
+    ("kind", "white"), [("uint16", 65535), ("uint16", 4095), ("int32", 65535), ("float32", 1)]
+)
+def test_deep_images_are_scaled_not_clipped(kind, white):
     encoded = io.BytesIO()
-    Image.fromarray(np.full((4, 4), 0x8000, np.uint16)).save(encoded, "PNG")
-    assert decode(encoded.getvalue()).getpixel((0, 0)) == (128, 128, 128)
+    Image.fromarray((np.array([[0, 0.2, 0.8]]) * white).astype(kind)).save(encoded, "TIFF")
+    assert np.asarray(decode(encoded.getvalue()))[0, :, 0].tolist() == [0, 51, 204]
 
 
 @pytest.mark.parametrize("size", [(1280, 720), (333, 500), (17, 900), (1, 3000), (20, 10)])

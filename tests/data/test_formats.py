@@ -245,7 +245,7 @@ def test_a_yaml_that_validates_on_its_training_images_gets_a_real_val_split(tmp_
 
 def test_lists_of_images_give_the_splits(tmp_path):
     easy_dataset(tmp_path, {"all": 5})
-    for split, numbers in (("train", [0, 1]), ("valid", [2]), ("test", [3])):
+    for split, numbers in (("train2017", [0, 1]), ("valid_list", [2]), ("test", [3])):
         write(
             tmp_path / f"{split}.txt", "".join(f"/home/me/images/all/all{n}.png\n" for n in numbers)
         )
@@ -306,3 +306,103 @@ def test_the_demo_is_a_function_of_its_recipe(tmp_path):
         ]
 
     assert demo(0, 3) == demo(0, 4)[:-1] and len({*demo(0, 3), *demo(1, 3)}) == 14
+
+
+def test_a_label_file_may_be_named_like_a_licence(yolo):
+    for kind, suffix in (("images", "png"), ("labels", "txt")):
+        folder = yolo / kind / "train"
+        (folder / f"train0.{suffix}").rename(folder / f"license_plate.{suffix}")
+    write(yolo / "LICENSE.txt", "Version 2.0"), write(yolo / "other.yaml", "a: !odd [")
+    result = audit(yolo)
+    assert counts(result)[0] == (3, 6) and kinds(result) == []
+
+
+@pytest.mark.parametrize("text", ["0 nan nan nan nan\n0 0.5 0.5 0.2 0.2", "0", "not a label"])
+def test_a_bad_first_row_is_not_taken_for_a_heading(yolo, text):
+    write(yolo / "labels/train/train0.txt", text)
+    with pytest.raises(DatasetError, match=r"train0\.txt:1"):
+        audit(yolo)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train_v2", "val_v2"),
+        ("train", "val_clean"),
+        ("trainset", "eval"),
+        ("instances_train", "val"),
+    ],
+)
+def test_given_splits_are_kept_under_the_names_that_people_give_them(tmp_path, names):
+    for name in names:
+        picture(tmp_path / f"images/{len(name)}.png")
+        images = [(1, f"{len(name)}.png", (64, 48))]
+        write(tmp_path / f"{name}.json", coco_document(images, [(1, 1, (0, 0, 9, 9), 0)], {1: "c"}))
+    assert ("val", f"{len(names[1])}.png") in contents(audit(tmp_path))
+
+
+def test_a_folder_of_test_tubes_is_no_split(tmp_path):
+    result = audit(easy_dataset(tmp_path, {"beakers": 10, "test_tubes": 10}))
+    assert any("test_tubes" in image.record.file for image in result.splits["train"])
+
+
+def test_a_val_folder_inside_the_train_folder_is_kept(tmp_path):
+    easy_dataset(tmp_path, {"a": 9, "b": 3})
+    write(tmp_path / "data.yaml", "train: images\nval: images/b\nnames: [red, green]")
+    assert [file for split, file in contents(audit(tmp_path)) if split == "val"] == [
+        "b0.png",
+        "b1.png",
+        "b2.png",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("train: images/typo\nval: images/b\nnames: [red, green]", "images/typo has no images"),
+        ("val: images/a\ntest: images/b\nnames: [red, green]", "none to train on"),
+        ("names: 3", "`names` must list"),
+    ],
+)
+def test_a_mistake_in_the_yaml_stops_the_run(tmp_path, text, cause):
+    write(easy_dataset(tmp_path, {"a": 3, "b": 3}) / "data.yaml", text)
+    with pytest.raises(DatasetError, match=cause):
+        audit(tmp_path)
+
+
+@pytest.mark.parametrize("format_name", ["coco", "yolo"])
+def test_the_labels_of_a_missing_image_do_not_go_to_its_namesake(tmp_path, format_name):
+    listed = ["cam1/1.png", "cam1/3.png", "cam1/2.png"]
+    for file in (*listed[:2], "cam2/2.png"):
+        picture(tmp_path / "images" / file)
+    write(tmp_path / "classes.txt", "c")
+    for file in listed:
+        write(tmp_path / "labels" / f"{file[:-4]}.txt", "0 0.5 0.5 0.5 0.5")
+    images = [(n, file, (64, 48)) for n, file in enumerate(listed)]
+    boxes = [(n, 1, (0, 0, 9, 9), 0) for n in range(3)]
+    write(tmp_path / "all.json", coco_document(images, boxes, {1: "c"}))
+    result = audit(tmp_path, None, format_name)
+    assert sum(boxes for _, boxes in counts(result)) == 2 and "missing_image" in kinds(result)
+
+
+def test_an_accent_typed_in_two_ways_is_one_class(tmp_path):
+    for split, name in zip(SPLITS, ("caf\u00e9", "cafe\u0301", "caf\u00e9"), strict=True):
+        picture(tmp_path / split / "a.png")
+        write(tmp_path / split / "a.xml", voc_xml("a.png", (64, 48), [(name, (1, 1, 9, 9))]))
+    assert list(audit(tmp_path).classes) == ["caf\u00e9"]
+
+
+def test_a_project_in_the_datasets_folder_is_not_data(yolo):
+    source, clean = write(yolo / "data.yaml", "names: [red, green]"), contents(audit(yolo))
+    (
+        write(yolo / "dvc.yaml", ""),
+        write(yolo / "params.yaml", ""),
+        picture(yolo / "reports/batch.jpg"),
+    )
+    assert contents(audit(source)) == clean
+
+
+def test_a_split_with_no_boxes_is_reported(yolo):
+    for path in yolo.glob("labels/test/*"):
+        path.unlink()
+    assert "unlabelled_split" in kinds(audit(yolo))

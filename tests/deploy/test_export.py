@@ -153,4 +153,5 @@ def test_predict_reads_folders_and_videos_and_goes_on_past_a_bad_file(exported, 
     ]
     assert len(list(out.rglob("*.jpg"))) == 3
     assert cv2.VideoCapture(str(out / "clip.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 3
-    assert "overwrite" in run(*command, "--out", source, ok=False).stderr
+    for folder in (source, source / "deep", picture(tmp_path / "album/a.jpg").parent):
+        assert "overwrite" in run(*command, "--out", folder, ok=False).stderr

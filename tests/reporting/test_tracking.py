@@ -42,3 +42,17 @@ def test_case_27_a_resumed_run_is_one_run_with_no_repeated_step(tmp_path, monkey
         [(0, 0.5), (1, 0.6)]
     ] * 6
     assert not (tmp_path / "mlflow.db").exists()
+
+
+def test_a_moved_project_keeps_its_files_with_it(tmp_path, monkeypatch):
+    def log_in(folder):
+        monkeypatch.chdir(folder)
+        project = Project()
+        write(project.run, {"key": "k", "dataset_hash": "d", "params": {}})
+        with tracked(project) as run:
+            run.log_files(project.params_file)
+
+    old, new = tmp_path / "old/project", tmp_path / "project"
+    log_in(write(old / "params.yaml", "seed: 0").parent)
+    log_in(old.rename(new))
+    assert not old.exists() and len(list(new.glob("mlartifacts/**/params.yaml"))) == 2

@@ -23,7 +23,7 @@ def pool(easy, tmp_path):
 
 
 def draw(params, step=0):
-    return Sampler(seed=0, images=16, batch=8, params=params).draw(step)
+    return Sampler(seed=0, images=16, batch=8, epochs=9, params=params).draw(step)
 
 
 def test_with_everything_off_images_pass_unchanged(pool):
@@ -108,8 +108,15 @@ def test_colour_jitter_keeps_grey_grey():
     assert (maps[:, :, 0].std(0) > 0.1).all()  # while red becomes many colours
 
 
+def test_the_run_ends_on_plain_images():
+    params = AugmentParams(mixup=1, plain_ending=0.5)
+    before, after = draw(params, step=8), draw(params, step=9)
+    assert before.mosaic.all() and before.mix.all() and (before.zoom != 1).all()
+    assert not (after.mosaic.any() or after.mix.any() or (after.zoom != 1).any())
+
+
 def test_case_18_order_changes_each_epoch_and_ranks_share_no_image():
-    sampler = Sampler(seed=1, images=40, batch=8, params=GEOMETRY, ranks=2)
+    sampler = Sampler(seed=1, images=40, batch=8, epochs=9, params=GEOMETRY, ranks=2)
 
     def seen(epoch, rank):
         draws = [sampler.draw(5 * epoch + step, rank) for step in range(5)]
@@ -120,7 +127,7 @@ def test_case_18_order_changes_each_epoch_and_ranks_share_no_image():
 
 
 def test_workers_together_draw_what_one_would():
-    one = Sampler(seed=1, images=40, batch=8, params=AugmentParams())
+    one = Sampler(seed=1, images=40, batch=8, epochs=9, params=AugmentParams())
     two = replace(one, ranks=2)
     for whole, *halves in zip(one.draw(7), two.draw(7, 0), two.draw(7, 1), strict=True):
         assert torch.equal(whole, torch.cat(halves))

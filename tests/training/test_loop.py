@@ -25,7 +25,7 @@ def test_case_14_eight_images_at_batch_32_are_learnt(tmp_path):
         for split in ("val", "test"):
             shutil.copytree(source / kind / "train", source / kind / split)
     job = make_job(ingest(source, tmp_path / "dataset"), tmp_path, batch=32, epochs=300)
-    assert job.steps == 300
+    assert job.sampler.steps == 300
     epochs_of(job)
 
     save_network(job.best_network().fused(), tmp_path / "model.safetensors")

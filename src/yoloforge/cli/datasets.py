@@ -23,6 +23,8 @@ def init(folder: Path, data: Path | None, images: Path | None, assignments: list
     scaffold.refuse_to_overwrite(folder)
     if images and not data:
         raise YoloforgeError("--images needs --data, which says where the labels are")
+    if data and (twice := settings.keys() & {"data.source", "data.images"}):
+        raise YoloforgeError(f"--set {min(twice)}: with --data, use --data and --images for paths")
     if data:
         paths = {"data.source": data, "data.images": images}
         settings |= {key: scaffold.path_from(folder, path) for key, path in paths.items() if path}
@@ -33,14 +35,15 @@ def init(folder: Path, data: Path | None, images: Path | None, assignments: list
             suggest,
         )  # loads PyTorch, which `check` can do without
 
-        batch = params.train.batch if "train.batch" in settings else None
-        suggested = suggest(result.splits["train"], params.train.workers, batch)
+        suggested = suggest(result.splits["train"], params, given=settings.keys())
         chosen = {key: value for key, value in suggested.items() if key not in settings}
         lines = [f"{key}: {json.dumps(value)}" for key, value in chosen.items()]
         console.say(f"Chosen for this data and machine:{listing(lines)}")
         settings = chosen | settings
 
-    scaffold.create_project(folder, scaffold.params_with(settings)[0])
+    scaffold.create_project(folder, scaffold.params_with(settings)[0], demo=not data)
+    if data and data.is_dir() and not Path(source := settings["data.source"]).is_absolute():
+        console.say(f"To version the dataset or queue experiments: dvc add {shlex.quote(source)}")
     console.say(f"Made {folder}, with its settings in params.yaml. Next:")
     console.say(f"  cd {shlex.quote(str(folder))} && dvc repro")
 
@@ -53,8 +56,11 @@ def check(
     as_json: bool,
 ) -> None:
     outputs = {split: coco / f"{split}.json" for split in SPLITS} if coco else {}
-    if any(output.resolve().is_relative_to(path.resolve()) for output in outputs.values()):
-        raise YoloforgeError(f"--coco {coco} would write into the dataset; use another folder")
+    for output in outputs.values():
+        if output.resolve().is_relative_to(path.resolve()):
+            raise YoloforgeError(f"--coco {coco} would write into the dataset; use another folder")
+        if output.exists() and b'"yoloforge_format"' not in output.read_bytes():
+            raise YoloforgeError(f"--coco {coco} would overwrite {output}; use another folder")
     result = audit(path, images, format_name)
     for split, output in outputs.items():
         write_json(output, coco_labels(result, split), indent=None)

@@ -6,7 +6,7 @@ from typing import Any
 
 from yoloforge import console
 from yoloforge.deploy.detector import Detector
-from yoloforge.deploy.media import find_media, predict_file
+from yoloforge.deploy.media import RESULTS_FILE, find_media, predict_file
 from yoloforge.errors import DatasetError, listing
 from yoloforge.evaluation.coco_files import read_for_scoring
 from yoloforge.evaluation.scoring import score
@@ -38,7 +38,7 @@ def predict(
         except DatasetError as error:
             failures.append(str(error))
     if out:
-        write_json(out / "detections.json", results, indent=None)
+        write_json(out / RESULTS_FILE, results, indent=None)
     if as_json:
         console.emit_json(results)
     else:
@@ -59,6 +59,6 @@ def _show(results: list[dict[str, Any]], out: Path | None) -> None:
         found = ", ".join(f"{count} {label}" for label, count in labels.most_common())
         console.say(f"{file}: {found or 'nothing'}")
     if out:
-        console.say(f"Drawn copies and detections.json are in {out}.")
+        console.say(f"Drawn copies and {RESULTS_FILE} are in {out}.")
     else:
         console.say("Add --out DIR for drawn copies, or --json for the boxes.")

@@ -8,7 +8,7 @@ from yoloforge import console
 from yoloforge.errors import YoloforgeError
 from yoloforge.project import Project
 from yoloforge.reporting.database import fiftyone_database
-from yoloforge.reporting.serving import require_free_port
+from yoloforge.reporting.serving import LOOPBACK, require_free_port
 
 
 def view(port: int) -> None:
@@ -25,7 +25,7 @@ def view(port: int) -> None:
 
 
 def runs(port: int) -> None:
-    from yoloforge.reporting.tracking import tracking_uri, ui
+    from yoloforge.reporting.tracking import runs_page, tracking_uri, ui
 
     project = Project()
     if (uri := tracking_uri(project)).startswith(("http://", "https://")):
@@ -34,8 +34,9 @@ def runs(port: int) -> None:
         return
     require_free_port(port)
     _stop_cleanly_on_signals()
+    page = runs_page(project)
     with ui(project, port):
-        _hold_open("MLflow", port)
+        _hold_open("MLflow", port, page)
 
 
 def _stop_cleanly_on_signals() -> None:
@@ -44,10 +45,10 @@ def _stop_cleanly_on_signals() -> None:
         signal.signal(number, signal.default_int_handler)
 
 
-def _hold_open(name: str, port: int) -> None:
-    url = f"http://127.0.0.1:{port}"
+def _hold_open(name: str, port: int, page: str = "") -> None:
+    url = f"http://{LOOPBACK}:{port}{page}"
     with contextlib.suppress(KeyboardInterrupt):
-        console.say(f"{name} is at {url}. Press Ctrl-C to stop it.")
+        console.say(f"{name} is at {url} - press Ctrl-C to stop it.")
         webbrowser.open(url)
         while True:
             signal.pause()

@@ -181,8 +181,10 @@ def _mended(
 def _split(images: list[Checked], dataset: Dataset) -> dict[str, list[Checked]]:
     """Given splits stay as they are, but for train, from which missing ones are taken."""
     given = {image.record.split or "train" for image in images}
-    if "train" not in given:  # such as instances_val2017.json alone: just a set of images
-        given = set()
+    if given == set(MADE_SHARES):
+        dataset.faults.append("there are val and test images but none to train on; add train")
+    elif given and "train" not in given:  # such as instances_val2017.json alone
+        dataset.note("made_split", "train", f"every image is in {given.pop()}; they are split anew")
     missing = set(MADE_SHARES) - given
     splits: dict[str, list[Checked]] = {name: [] for name in SPLITS}
     for image in images:
@@ -195,7 +197,10 @@ def _split(images: list[Checked], dataset: Dataset) -> dict[str, list[Checked]]:
             if splits[name]
             else "there are too few images to make one, so it will have no scores"
         )
-        dataset.note("made_split", name, f"the dataset gives no {name} split; {outcome}")
+        dataset.note("made_split", name, f"found no {name} split to keep; {outcome}")
+    for name in sorted(given & set(MADE_SHARES)):
+        if not any(image.labels for image in splits[name]):
+            dataset.note("unlabelled_split", name, "its images have no boxes; it will have no AP")
     return splits
 
 

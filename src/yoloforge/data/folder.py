@@ -11,8 +11,11 @@ from itertools import takewhile
 from pathlib import Path, PurePath, PureWindowsPath
 
 from yoloforge.data.images import IMAGE_SUFFIXES
-from yoloforge.data.splits import split_of_folder
+from yoloforge.data.splits import split_named, telling_words
 from yoloforge.errors import DatasetError
+
+_PROJECT_OUTPUTS = {"build", "dvc_plots", "mlartifacts", "reports"}
+"""A project may share a folder with its dataset, and must not train on its own plots."""
 
 
 def walk(root: Path) -> Iterator[Path]:
@@ -22,6 +25,8 @@ def walk(root: Path) -> Iterator[Path]:
         if here.is_symlink() and any(here.samefile(parent) for parent in here.parents):
             subfolders.clear()
             continue
+        if {"dvc.yaml", "params.yaml"} <= set(names):
+            subfolders[:] = set(subfolders) - _PROJECT_OUTPUTS
         subfolders[:] = sorted(s for s in subfolders if not s.startswith((".", "__MACOSX")))
         yield from (here / name for name in sorted(names) if not name.startswith("."))
 
@@ -54,6 +59,13 @@ class Folder:
         self._by_stem = defaultdict(list)
         for image in self.images:
             self._by_stem[image.stem.lower()].append(image)
+        homes = set(map(self._folders, self.images))
+        self._folder_tails = {home[:length] for home in homes for length in range(1, len(home) + 1)}
+        self._image_folders = {name for home in homes for name in home}
+        label_files = self.with_suffix(".json", ".txt")
+        names = self._image_folders | {p.stem for p in label_files if not self._with_stem(p.stem)}
+        names |= {name for path in self.files for name in path.relative_to(self.root).parent.parts}
+        self._names_train = any(split_named(name, anywhere=True) == "train" for name in names)
 
     def with_suffix(self, *suffixes: str) -> list[Path]:
         return [path for path in self.files if path.suffix.lower() in suffixes]
@@ -70,12 +82,18 @@ class Folder:
     def name(self, path: Path) -> str:
         return self.relative(path).as_posix()
 
+    def split_named(self, name: str) -> str | None:
+        """Beside something named for train, `test_v2` is a split. Alone, `test_tubes` is not."""
+        return split_named(name, anywhere=self._names_train)
+
     def split(self, path: Path) -> str | None:
-        return split_of_folder(self.relative(path).parent)
+        """The split of the innermost folder that names one."""
+        folders = reversed(self.relative(path).parent.parts)
+        return next(filter(None, map(self.split_named, folders)), None)
 
     def image_named(self, written: str, label_file: Path, split: str | None) -> Path | None:
-        """The image that `label_file` calls `written`."""
-        parts = written_parts(written)[::-1] or [""]
+        """The image that `label_file` calls `written`: the one whose path ends most like it."""
+        parts = tuple(written_parts(written)[::-1]) or ("",)
 
         def agreement(image: Path) -> int:
             pairs = zip(parts, reversed(written_parts(str(image))), strict=False)
@@ -83,14 +101,27 @@ class Folder:
 
         scores = {image: agreement(image) for image in self._with_stem(PurePath(parts[0]).stem)}
         best = max(scores.values(), default=0)
-        return self._nearest([i for i in scores if scores[i] == best > 0], label_file, split)
+        if best == 0 or (best < len(parts) and parts[1 : best + 1] in self._folder_tails):
+            return None  # its folder is here without it, so a namesake elsewhere is another image
+        return self._nearest([i for i in scores if scores[i] == best], label_file, split)
 
     def image_of(self, label_file: Path) -> Path | None:
-        """The image that has the same stem as its own label file, and is in no other split."""
+        """The image with its label file's stem, unless it is in another split or subfolder."""
         split = self.split(label_file)
-        images = self._with_stem(label_file.stem)
-        images = [i for i in images if split is None or self.split(i) in (split, None)]
+        own = {
+            p for p in self._folders(label_file) if p in self._image_folders and telling_words(p)
+        }
+        images = [
+            image
+            for image in self._with_stem(label_file.stem)
+            if own.issubset(self._folders(image))
+            and (split is None or self.split(image) in (split, None))
+        ]
         return self._nearest(images, label_file, split)
+
+    def _folders(self, path: Path) -> tuple[str, ...]:
+        """Those above a file, innermost first."""
+        return tuple(part.lower() for part in reversed(self.relative(path).parent.parts))
 
     def _with_stem(self, stem: str) -> list[Path]:
         return self._by_stem.get(stem.lower(), [])
@@ -98,10 +129,10 @@ class Folder:
     def _nearest(self, images: list[Path], label_file: Path, split: str | None) -> Path | None:
         if len(images) < 2:
             return next(iter(images), None)
-        beside = set(self.relative(label_file).parent.parts)
+        beside = set(self._folders(label_file))
 
         def distance(image: Path) -> tuple[bool, int]:
-            return self.split(image) != split, len(beside ^ set(self.relative(image).parent.parts))
+            return self.split(image) != split, len(beside ^ set(self._folders(image)))
 
         first, second, *_ = sorted(images, key=distance)
         if distance(first) == distance(second):

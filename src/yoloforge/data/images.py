@@ -15,6 +15,8 @@ FILL = 114
 """The grey that pads images."""
 
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP")
+_WHITES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
+"""A 16-bit file often holds a sensor's 12 bits, so white is the least of these that fits."""
 _DECODE_ERRORS = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 
 
@@ -48,8 +50,10 @@ def probe(encoded: bytes) -> tuple[tuple[int, int], int]:
 def upright_rgb(image: Image.Image) -> Image.Image:
     """The image as displayed: rotated by its EXIF tag, in 8-bit RGB."""
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # Pillow would clip these values, not scale them
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # Pillow would clip deep values, not scale them
+        values = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
+        white = next((white for white in _WHITES if values.max() <= white), values.max())
+        image = Image.fromarray((values / white * 255).round().astype(np.uint8))
     return image.convert("RGB")
 
 

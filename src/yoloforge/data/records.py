@@ -1,5 +1,6 @@
 """What every reader yields, whatever the format."""
 
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +10,11 @@ HELD_OUT = ("val", "test")
 SPLITS = ("train", *HELD_OUT)
 
 Box = tuple[float, float, float, float]
+
+
+def class_name(written: object) -> str:
+    """One spelling of names that look alike: macOS writes an accent apart from its letter."""
+    return unicodedata.normalize("NFC", str(written).strip())
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,35 +2,31 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import PurePath
 
 MADE_SHARES = {"test": 0.1, "val": 0.15}
 
 _SPLIT_WORDS = {
-    "train": "train",
-    "training": "train",
-    "trainval": "train",
-    "dev": "val",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
 }
-_FILLER_WORDS = {"annotations", "coco", "data", "images", "instances", "labels", "set", "split"}
+_FILLER_WORDS = {"", "annotations", "coco", "data", "images", "instances", "labels", "split"}
 
 
-def split_named(name: str) -> str | None:
-    """The split that a name ends in: `valid` and `instances_val2017`, but not `test_tubes`."""
-    words = [word for word in re.findall("[a-z]+", name.lower()) if word not in _FILLER_WORDS]
-    if words[-2:] == ["test", "dev"]:  # COCO's name for a part of its test set
-        return "test"
-    return _SPLIT_WORDS.get(words[-1]) if words else None
+def telling_words(name: str) -> list[str]:
+    """The words of a file's or folder's name, less those that any dataset might use."""
+    words = (word.removesuffix("set") for word in re.findall("[a-z]+", name.lower()))
+    return [word for word in words if word not in _FILLER_WORDS]
 
 
-def split_of_folder(folder: PurePath) -> str | None:
-    """The split of the innermost folder that names one."""
-    return next(filter(None, map(split_named, reversed(folder.parts))), None)
+def split_named(name: str, *, anywhere: bool = False) -> str | None:
+    """The split that a name ends in, as `valid` and `instances_val2017` do.
+
+    With `anywhere`, also one that it merely holds, as `val_v2` does, but so does `test_tubes`.
+    """
+    words = telling_words(name.lower().replace("test-dev", "test"))
+    named = [_SPLIT_WORDS[w] for w in (words if anywhere else words[-1:]) if w in _SPLIT_WORDS]
+    return named[-1] if named else None
 
 
 def made_split(sha256: str, missing: Iterable[str]) -> str:

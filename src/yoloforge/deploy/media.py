@@ -17,6 +17,7 @@ from yoloforge.drawing import class_colour, draw_boxes
 from yoloforge.errors import DatasetError
 from yoloforge.evaluation.detections import Detections
 
+RESULTS_FILE = "detections.json"
 VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".webm"})
 
 
@@ -33,7 +34,9 @@ def find_media(sources: Sequence[Path], out: Path | None) -> dict[Path, Path]:
         files = [source]
         if source.is_dir():
             files = [p for p in walk(source) if p.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES]
-            files = [p for p in files if not (out and p.resolve().is_relative_to(out.resolve()))]
+        if out and (in_out := {p for p in files if p.resolve().is_relative_to(out.resolve())}):
+            _refuse_unless_ours(out)
+            files = [path for path in files if path not in in_out]
         if not files:
             raise DatasetError(f"{source}: holds no images or videos")
         for path in files:
@@ -41,7 +44,14 @@ def find_media(sources: Sequence[Path], out: Path | None) -> dict[Path, Path]:
             if name in taken:
                 name = name.with_stem(f"{name.stem}.{len(names)}")
             taken.add(names.setdefault(path, name))
+    if out and any((out / name).exists() for name in taken):
+        _refuse_unless_ours(out)
     return names
+
+
+def _refuse_unless_ours(out: Path) -> None:
+    if not (out / RESULTS_FILE).exists():
+        raise DatasetError(f"--out {out} has pictures that it could overwrite; use a new folder")
 
 
 def predict_file(

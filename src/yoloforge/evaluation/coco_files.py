@@ -48,12 +48,20 @@ def read_for_scoring(labels_file: Path, results_file: Path) -> tuple[Coco, list[
     labels = _read(labels_file, _Labels, "COCO labels")
     results = _read(results_file, list[_Result], "a list of COCO results")
     images = {image["id"] for image in labels["images"]}
+    classes = {category["id"] for category in labels["categories"]}
+    if len(set(map(type, images))) > 1:
+        raise DatasetError(f"{labels_file}: some image ids are numbers and some text; use one kind")
+    for number, entry in enumerate(labels["annotations"], 1):
+        if entry["image_id"] not in images or entry["category_id"] not in classes:
+            raise DatasetError(
+                f"{labels_file}: annotation number {number} has image_id {entry['image_id']!r} and "
+                f"category_id {entry['category_id']}, but the file does not list both"
+            )
     if strays := [r["image_id"] for r in results if r["image_id"] not in images]:
         raise DatasetError(
             f"{results_file}: {len(strays)} detections are in images that {labels_file} does not "
             f"have, such as id {strays[0]!r}; score against the labels of the same split"
         )
-    classes = {category["id"] for category in labels["categories"]}
     if strays := [r["category_id"] for r in results if r["category_id"] not in classes]:
         console.warn(
             f"{results_file}: {len(strays)} detections are not scored, since {labels_file} has no "

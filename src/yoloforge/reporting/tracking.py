@@ -18,7 +18,7 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 
-from yoloforge.files import read_json
+from yoloforge.files import digest, read_json
 from yoloforge.project import Project
 from yoloforge.reporting.serving import LOOPBACK, serving
 
@@ -98,9 +98,7 @@ class Run:
 @contextmanager
 def tracked(project: Project) -> Iterator[Run]:
     """The run that the train stage described. Its status follows that of the block."""
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
-    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-    client, description = MlflowClient(tracking_uri(project)), read_json(project.run)
+    client, description = _client(project), read_json(project.run)
     run = Run(
         client,
         _experiment(client, project),
@@ -120,17 +118,27 @@ def tracked(project: Project) -> Iterator[Run]:
     client.set_terminated(run.id)
 
 
+def _client(project: Project) -> MlflowClient:
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    return MlflowClient(tracking_uri(project))
+
+
 def _experiment(client: MlflowClient, project: Project) -> str:
     name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or project.home.name
-    if experiment := client.get_experiment_by_name(name):
-        if experiment.lifecycle_stage == "deleted":  # its name stays taken
-            client.restore_experiment(experiment.experiment_id)
-        return experiment.experiment_id
-    is_local = client.tracking_uri.startswith("sqlite:")
-    artifacts = (project.home / "mlartifacts").as_uri() if is_local else None
-    return client.create_experiment(
-        name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
-    )
+    is_own_store = not os.environ.get("MLFLOW_TRACKING_URI")
+    artifacts = (project.home / "mlartifacts").as_uri()
+    experiment = client.get_experiment_by_name(name)
+    if experiment and is_own_store and experiment.artifact_location != artifacts:
+        # The project has moved, and an experiment's folder cannot: it would write to the old one.
+        name = f"{name} {digest(artifacts)[:4]}"
+        experiment = client.get_experiment_by_name(name)
+    if experiment is None:
+        is_local = client.tracking_uri.startswith("sqlite:")
+        return client.create_experiment(name, artifacts if is_local else None)
+    if experiment.lifecycle_stage == "deleted":  # its name stays taken
+        client.restore_experiment(experiment.experiment_id)
+    return experiment.experiment_id
 
 
 def _git_tags() -> dict[str, str]:
@@ -145,6 +153,12 @@ def metric_names(names: Iterable[str]) -> dict[str, str]:
         plain = re.sub(r"[^\w -]+", "_", name)[:100]
         safe[name] = f"{plain}.{number}" if not plain or plain in safe.values() else plain
     return safe
+
+
+def runs_page(project: Project) -> str:
+    """The place of this project's runs in MLflow's UI, which otherwise opens on its GenAI pages."""
+    experiment = _experiment(_client(project), project)
+    return f"/#/experiments/{experiment}/runs?workflowType=machine_learning"
 
 
 def ui(project: Project, port: int) -> AbstractContextManager[None]:

@@ -24,9 +24,13 @@ def run(project: Project) -> None:
     best = read_json(project.best_trial)
     shape = Shape(depth=best["depth"], width=best["width"], resolution=best["resolution"])
     job = job_maker(project, "train", project.params.train)(shape)
-    console.say(f"Training {job.card.name} ({shape}) for {job.steps:,} steps with Ray Train.")
-    if job.steps < _FEW_STEPS:
-        console.warn(f"{job.steps} steps are too few to learn from scratch; raise train.epochs")
+    console.say(
+        f"Training {job.card.name} ({shape}) for {job.sampler.steps:,} steps with Ray Train."
+    )
+    if job.sampler.steps < _FEW_STEPS:
+        console.warn(
+            f"{job.sampler.steps} steps are too few to learn from scratch; raise train.epochs"
+        )
 
     job.decode_images()
     with replacing(project.batch_picture) as draft:
@@ -68,7 +72,7 @@ def _train(job: Job, run: Run) -> Checkpoint:
     if history:
         console.say(f"Resuming after epoch {len(history)}.")
         run.log_curves([asdict(epoch) for epoch in history])
-    with console.Meter("Training step", job.steps) as meter:
+    with console.Meter("Training step", job.sampler.steps) as meter:
         meter.show(len(history) * job.sampler.steps_per_epoch, "starting Ray")
         with local_ray():
             for progress in run_on_workers(partial(train, job), job.params.workers):

@@ -13,7 +13,7 @@ from yoloforge.data.images import FILL
 from yoloforge.training.pool import Pool
 from yoloforge.training.sampling import TILES, Draw
 
-_MIN_VISIBLE = 0.2
+_MIN_VISIBLE = 0.4
 """A box of which a crop leaves less than this share is ignored: it is no longer a fair target."""
 
 

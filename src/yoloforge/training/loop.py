@@ -46,13 +46,10 @@ class Job:
             seed=self.seed,
             images=len(self.split("train")),
             batch=self.params.batch,
+            epochs=self.params.epochs,
             params=self.params.augment,
             ranks=self.params.workers,
         )
-
-    @property
-    def steps(self) -> int:
-        return self.params.epochs * self.sampler.steps_per_epoch
 
     @cached_property
     def dataset_hash(self) -> str:
@@ -93,7 +90,7 @@ def train(job: Job, device: torch.device, until_epoch: int | None = None) -> Ite
     validates, saves and yields. The schedule is always that of the whole run.
     """
     rank = distributed.get_rank() if job.params.workers > 1 else 0
-    sampler, schedule = job.sampler, Schedule(job.steps, job.params.lr)
+    sampler, schedule = job.sampler, Schedule(job.sampler.steps, job.params.lr)
     last_epoch = until_epoch or job.params.epochs
     step = _make_step(job, schedule, device)
     validate = Validator(job.split("val"), job.card.resolution, job.cache, job.params.batch)

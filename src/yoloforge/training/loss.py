@@ -1,6 +1,7 @@
 """The YOLOv7 loss: box, objectness and class terms, for the lead head and the auxiliary one."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -52,13 +53,12 @@ class Loss(nn.Module):
     @torch.no_grad()
     def assign(self, logits: Logits, targets: Targets) -> Assignment:
         """Lead-guided, coarse to fine: the lead head's predictions choose for both heads."""
-        assigner = ASSIGNERS[self.params.assigner]
+        assign = partial(ASSIGNERS[self.params.assigner], self.grid, logits.lead, targets)
         if logits.aux is None:
-            return Assignment(assigner(self.grid, logits.lead, targets, coarse=False, top=10), None)
-        return Assignment(
-            lead=assigner(self.grid, logits.lead, targets, coarse=False, top=20),
-            aux=assigner(self.grid, logits.lead, targets, coarse=True, top=20),
-        )
+            return Assignment(assign(coarse=False, top=10), None)
+        # The release doubles the lead head's positives too, which costs accuracy in short runs.
+        lead_top = 20 if self.params.assigner == "simota-shared" else 10
+        return Assignment(assign(coarse=False, top=lead_top), assign(coarse=True, top=20))
 
     def forward(self, logits: Logits, targets: Targets) -> Tensor:
         assignment, ignored = self.assign(logits, targets), self._ignored_slots(targets.ignored)

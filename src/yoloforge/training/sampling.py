@@ -3,7 +3,7 @@
 So there is no generator or loader state to save, and a resumed run makes the same choices.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -47,6 +47,7 @@ class Sampler:
     seed: int
     images: int
     batch: int
+    epochs: int
     params: AugmentParams
     ranks: int = 1
 
@@ -55,11 +56,17 @@ class Sampler:
         """Whole batches only. The images left over differ in each epoch."""
         return max(1, self.images // self.batch)
 
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
     def draw(self, step: int, rank: int = 0) -> Draw:
         epoch, position = divmod(step, self.steps_per_epoch)
         rows = (position * self.batch + np.arange(self.batch)) % self.images
         rng = np.random.default_rng([self.seed, _CHOICES, step])
         params, batch, share = self.params, self.batch, self.batch // self.ranks
+        if step >= (1 - params.plain_ending) * self.steps:
+            params = replace(params, mosaic=0, mixup=0, zoom=0)
 
         def around(middle: float, reach: float, *shape: int) -> NDArray[np.float64]:
             return rng.uniform(middle - reach, middle + reach, (batch, *shape))

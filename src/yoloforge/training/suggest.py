@@ -2,11 +2,12 @@
 
 import math
 import statistics
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
-from yoloforge.config import MAX_STRIDE
+from yoloforge.config import MAX_STRIDE, Params
 from yoloforge.data.audit import Checked
 
 _TYPICAL_BOX_PX = 28
@@ -14,8 +15,8 @@ _TYPICAL_BOX_PX = 28
 _FEWEST_EPOCHS, _MOST_EPOCHS = 12, 300
 
 
-def suggest(train: list[Checked], workers: int, batch: int | None) -> dict[str, Any]:
-    """By dotted name. Where the user has chosen the batch, the epochs follow from it."""
+def suggest(train: list[Checked], params: Params, given: Collection[str]) -> dict[str, Any]:
+    """By dotted name. The settings named in `given` are the user's, and the rest follow."""
     gpus = torch.cuda.device_count()
     width, batch_each, most_side, steps = (1.0, 32, 640, 6000) if gpus else (0.25, 8, 416, 2000)
 
@@ -28,14 +29,18 @@ def suggest(train: list[Checked], workers: int, batch: int | None) -> dict[str, 
     side = min(max(_TYPICAL_BOX_PX / box_side, 256), most_side, image_side)
     resolution = max(2, round(side / MAX_STRIDE)) * MAX_STRIDE
 
-    batch = batch or batch_each * workers
+    width = params.model.width if "model.width" in given else width
+    resolution = params.model.resolution if "model.resolution" in given else resolution
+    batch = params.train.batch if "train.batch" in given else batch_each * params.train.workers
     epochs = round(steps / max(1, len(train) // batch))
     return {
         "model.width": width,
         "model.resolution": resolution,
         "search.trials": 0,
-        "search.width": [width / 2, width, width * 2],
-        "search.resolution": sorted({max(64, resolution + step) for step in (-64, 0, 64)}),
+        "search.width": [width / 2, width, min(width * 2, 8)],
+        "search.resolution": sorted(
+            {min(max(64, resolution + step), 4096) for step in (-64, 0, 64)}
+        ),
         "search.max_gflops": None,
         "train.batch": batch,
         "train.epochs": min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS),

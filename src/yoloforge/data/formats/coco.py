@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from yoloforge.data.folder import Folder
-from yoloforge.data.records import Dataset, Label, Record
-from yoloforge.data.splits import split_named
+from yoloforge.data.records import Dataset, Label, Record, class_name
 from yoloforge.errors import DatasetError
+
+_OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_")
 
 
 def label_files(folder: Folder) -> list[Path]:
@@ -16,18 +17,18 @@ def label_files(folder: Folder) -> list[Path]:
         return b'"images"' in text and b'"annotations"' in text
 
     files = folder.offered(".json")
-    instances = [path for path in files if path.name.lower().startswith("instances")]
-    return list(filter(is_coco, instances or files))  # COCO's own captions and keypoints lose
+    boxes = [path for path in files if not path.name.lower().startswith(_OTHER_TASKS)]
+    return list(filter(is_coco, boxes or files))
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
     dataset = Dataset("coco")
-    splits = {path: split_named(path.stem) or folder.split(path) for path in files}
+    splits = {path: folder.split_named(path.stem) or folder.split(path) for path in files}
     for path in sorted(files, key=lambda path: splits[path] != "train"):  # train's ids come first
         document = load_json(path)
         try:
             _read_document(document, path, splits[path], folder, dataset)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             dataset.faults.append(f"{path}: not COCO labels ({explain(error)})")
     return dataset
 
@@ -56,7 +57,7 @@ def _read_document(
                 if str(entry[key]) not in listed:
                     raise ValueError(f"{key} {entry[key]} is not listed in the file")
             labels[str(entry["image_id"])].append(_label(entry, names[str(entry["category_id"])]))
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, OverflowError, TypeError, ValueError) as error:
             dataset.faults.append(f"{path}: annotation number {number}: {explain(error)}")
 
     for entry in document["images"]:
@@ -65,7 +66,7 @@ def _read_document(
             message = f"listed in {folder.name(path)}, but there is no such image; left out"
             dataset.note("missing_image", entry["file_name"], message)
             continue
-        size = int(entry.get("width") or 0), int(entry.get("height") or 0)
+        size = _side(entry, "width"), _side(entry, "height")
         dataset.records.append(
             Record(
                 file=folder.name(image),
@@ -76,6 +77,13 @@ def _read_document(
                 id=entry["id"] if isinstance(entry["id"], int) else None,
             )
         )
+
+
+def _side(image: Any, key: str) -> int:
+    try:
+        return round(float(image.get(key) or 0))
+    except (OverflowError, TypeError, ValueError):
+        raise ValueError(f"the {key} of {image['file_name']} is {image[key]!r}") from None
 
 
 def _label(entry: Any, name: str) -> Label:
@@ -89,7 +97,7 @@ def _label(entry: Any, name: str) -> Label:
 def _read_classes(document: Any, file: str, dataset: Dataset) -> dict[str, str]:
     """Adds a file's classes to the dataset's, by name. Gives the name of each of the file's ids."""
     categories = document["categories"]
-    names = {str(category["id"]): str(category["name"]).strip() for category in categories}
+    names = {str(category["id"]): class_name(category["name"]) for category in categories}
     if len(names) < len(categories):
         raise ValueError("two categories have one id")
     used = {str(entry.get("category_id")) for entry in document["annotations"]}

@@ -7,7 +7,7 @@ from defusedxml import ElementTree
 
 from yoloforge.data.folder import Folder, read_text, written_parts
 from yoloforge.data.images import IMAGE_SUFFIXES
-from yoloforge.data.records import Dataset, Label, Record
+from yoloforge.data.records import Dataset, Label, Record, class_name
 from yoloforge.data.splits import split_named
 
 
@@ -63,7 +63,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
 
 
 def _label(element: Element) -> Label:
-    name = element.findtext("name", "").strip()
+    name = class_name(element.findtext("name", ""))
     if not name:
         raise ValueError("an <object> has no <name>")
     x1, y1, x2, y2 = (_number(element, f"bndbox/{t}") for t in ("xmin", "ymin", "xmax", "ymax"))

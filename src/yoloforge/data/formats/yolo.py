@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from yoloforge.data.folder import Folder, read_text, written_parts
-from yoloforge.data.records import SPLITS, Dataset, Label, Record
+from yoloforge.data.images import IMAGE_SUFFIXES
+from yoloforge.data.records import SPLITS, Dataset, Label, Record, class_name
 from yoloforge.data.splits import split_named
 from yoloforge.errors import DatasetError
 from yoloforge.yaml_files import read_yaml
 
 _NAME_LISTS = ("classes.txt", "labels.txt", "names.txt")
 _ROW_START = re.compile(rb"^\W*\d+(\.0*)?[ \t,;]+[-.\d]", re.MULTILINE)
+_NUMBERS = re.compile(r"^\W*\d|\d[\s.,;]+\d.*\d[\s.,;]+\d")
 _MOST_OVERHANG = 1.5
 """A coordinate past this is taken for pixels, and not for a box that overhangs its image."""
 
@@ -19,32 +21,31 @@ _MOST_OVERHANG = 1.5
 def label_files(folder: Folder) -> list[Path]:
     if folder.source != folder.root and not folder.offered(".yaml", ".yml", ".names", ".txt"):
         return []
-    files = [
-        path
-        for path in folder.with_suffix(".txt")
-        if path.name.lower() not in _NAME_LISTS
-        and not path.name.lower().startswith(("readme", "license"))
-        and not _is_image_list(path, folder)
-    ]
-    return files if any(_ROW_START.search(path.read_bytes()) for path in files) else []
+    files = [path for path in folder.with_suffix(".txt") if path.name.lower() not in _NAME_LISTS]
+    return files if any(map(_has_rows, files)) else []
 
 
-def _is_image_list(path: Path, folder: Folder) -> bool:
-    return path.stem.isalpha() and bool(split_named(path.stem)) and not folder.image_of(path)
+def _has_rows(path: Path) -> bool:
+    return bool(_ROW_START.search(path.read_bytes()))
+
+
+def _is_image_list(path: Path) -> bool:
+    lines = path.read_bytes().decode(errors="replace").lower().splitlines()
+    return any(line.strip().endswith(tuple(IMAGE_SUFFIXES)) for line in lines)
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
     dataset = Dataset("yolo")
     config = _read_config(folder)
     names = _read_names(config, folder)
+    keypoints = "kpt_shape" in config  # they follow the box in each row
     dataset.classes = {name: number for number, name in names.items()}
 
     label_file: dict[Path, Path] = {}
     for path in files:
         if (image := folder.image_of(path)) is None:
-            is_label = _ROW_START.search(path.read_bytes())
-            kind, why = ("missing_image", "has no image") if is_label else ("other_file", "no rows")
-            dataset.note(kind, folder.name(path), f"{why}; left out")
+            if _has_rows(path):
+                dataset.note("missing_image", folder.name(path), "has no image; left out")
         elif label_file.setdefault(image, path) != path:
             dataset.faults.append(f"{path}: labels the same image as {label_file[image]}")
 
@@ -56,7 +57,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
         if listed and image not in listed and (split is None or split in listed_splits):
             dataset.note("unlisted_image", file, "in none of the dataset's splits; left out")
             continue
-        labels = _read_rows(rows, names, "kpt_shape" in config, dataset) if rows else ()
+        labels = _read_rows(rows, folder.name(rows), names, keypoints, dataset) if rows else ()
         if rows is None:
             dataset.note("missing_label_file", file, "has no label file; kept as background")
         elif not labels:
@@ -64,6 +65,10 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
         dataset.records.append(
             Record(file=file, image=image, labels=labels, split=split, relative=True)
         )
+    first = {finding.kind: finding for finding in reversed(dataset.findings)}
+    if {"missing_folder", "unlisted_image"} <= first.keys():
+        entry, stray = first["missing_folder"].file, first["unlisted_image"].file
+        dataset.faults.append(f"{entry} has no images, and {stray} is in no split; mend that path")
     return dataset
 
 
@@ -71,7 +76,8 @@ def _read_config(folder: Folder) -> dict[str, Any]:
     """The dataset's YAML file, with lower-case keys, or nothing where it has none."""
     configs = {}
     for path in folder.offered(".yaml", ".yml"):
-        if isinstance(document := read_yaml(path), dict):
+        might_be = b"names" in path.read_bytes().lower().replace(b"\0", b"")  # UTF-16 too
+        if might_be and isinstance(document := read_yaml(path), dict):
             config = {str(key).lower(): value for key, value in document.items()}
             if "names" in config:
                 configs[path] = config
@@ -96,8 +102,12 @@ def _read_names(config: dict[str, Any], folder: Folder) -> dict[int, str]:
                 "add classes.txt with a name on each line, or data.yaml with `names`"
             )
         names = list(next(iter(lists)))
-    pairs = names.items() if isinstance(names, dict) else enumerate(names)
-    by_id = {int(key): str(name).strip() for key, name in pairs if str(key).isdecimal()}
+    pairs = (
+        names.items()
+        if isinstance(names, dict)
+        else enumerate(names if isinstance(names, list) else [])
+    )
+    by_id = {int(key): class_name(name) for key, name in pairs if str(key).isdecimal()}
     if not isinstance(names, dict | list) or len(set(by_id.values())) != len(names):
         raise DatasetError(f"{folder.source}: `names` must list each class once, but is {names}")
     return by_id
@@ -113,12 +123,15 @@ def _listed_splits(config: dict[str, Any], folder: Folder, dataset: Dataset) -> 
     ] or [
         (split, folder.name(path))
         for path in folder.with_suffix(".txt")
-        if (split := split_named(path.stem)) and _is_image_list(path, folder)
+        if (split := folder.split_named(path.stem)) and _is_image_list(path)
     ]
     listed: dict[Path, str] = {}
     for split, entry in sorted(entries, key=lambda pair: SPLITS.index(pair[0])):
         images = _images_in(entry, split, folder, dataset)
-        if images and all(image in listed for image in images):
+        others = set(listed.values()) - {split}
+        if not images:
+            dataset.note("missing_folder", entry, f"is given as {split}, but has no images here")
+        elif others - {listed[image] for image in listed.keys() - images}:  # it would empty one
             message = f"{split} repeats images of another split; a {split} split is made instead"
             dataset.note("repeated_split", entry, message)
         else:
@@ -151,16 +164,20 @@ def _images_in(entry: str, split: str, folder: Folder, dataset: Dataset) -> list
 
 
 def _read_rows(
-    path: Path, names: dict[int, str], keypoints: bool, dataset: Dataset
+    path: Path, name: str, names: dict[int, str], keypoints: bool, dataset: Dataset
 ) -> tuple[Label, ...]:
+    lines = enumerate(read_text(path).splitlines(), 1)
+    rows = [(n, row) for n, row in lines if _fields(row) and not row.lstrip().startswith("#")]
+    # Text above the first row of numbers is a heading. With no such row, it is a bad row.
+    start = next((index for index, (_, row) in enumerate(rows) if _NUMBERS.search(row)), 0)
+    for number, row in rows[:start]:
+        dataset.note("heading_row", name, f"line {number}, {row[:40]!r}, is no label; skipped")
     labels = []
-    for number, row in enumerate(read_text(path).splitlines(), 1):
-        is_heading = not labels and not re.search(r"\d\s*[.,;\s]\s*\d", row)
-        if (fields := _fields(row)) and not (is_heading or fields[0].startswith("#")):
-            try:
-                labels.append(_label(fields[:5] if keypoints else fields, names))
-            except ValueError as error:
-                dataset.faults.append(f"{path}:{number}: {error}")
+    for number, row in rows[start:]:
+        try:
+            labels.append(_label(_fields(row)[: 5 if keypoints else None], names))
+        except ValueError as error:
+            dataset.faults.append(f"{path}:{number}: {error}")
     return tuple(labels)
 
 
