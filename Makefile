@@ -4,6 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 .PHONY: run test lint install
 
 run: install
+	@test -e .git || .venv/bin/dvc config --local core.no_scm true
 	@.venv/bin/dvc repro
 	@echo "To use yoloforge and dvc directly: source .venv/bin/activate"
 

@@ -43,6 +43,11 @@ def repro(project, *arguments, prefix=()):
     return set(re.findall(r"Running stage '(\w+)'", output)) - {"fingerprint"}
 
 
+def stale(project):
+    """The stages whose own dependencies have changed."""
+    return set(json.loads(run("dvc", "status", "--json", cwd=project).stdout)) - {"fingerprint"}
+
+
 def load(path):
     return json.loads(path.read_text())
 
@@ -181,7 +186,8 @@ def test_case_5_a_label_edit_reruns_everything_and_a_touch_nothing(copy):
     assert repro(copy) == set()
     text = label.read_text()
     label.write_text(str(1 - int(text[0])) + text[1:])
-    assert repro(copy) == set(STAGES)
+    assert repro(copy, "ingest") == {"ingest"}
+    assert stale(copy) == set(STAGES) - {"ingest"}
 
 
 def test_test_labels_and_export_settings_never_retrain(copy):
@@ -204,8 +210,7 @@ def test_case_26_code_changes_are_seen_and_false_ones_are_not(copy, tmp_path, ch
     else:
         run(sys.executable, "-m", "compileall", "-q", package, copy / "pipeline")
     run("dvc", "repro", "fingerprint", cwd=copy, env=env)
-    stale = set(json.loads(run("dvc", "status", "--json", cwd=copy).stdout)) - {"fingerprint"}
-    assert stale == (set() if change == "import" else {"search", "train"})
+    assert stale(copy) == (set() if change == "import" else {"search", "train"})
 
 
 def test_an_experiment_retrains_without_searching_again(copy):

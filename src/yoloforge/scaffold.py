@@ -8,6 +8,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from yoloforge import console
 from yoloforge.config import Params
 from yoloforge.errors import YoloforgeError, listing
 from yoloforge.params import assign, check_params
@@ -74,5 +75,6 @@ def create_project(folder: Path, params_text: str, *, demo: bool) -> None:
     for key, stand_in in (("user.name", "yoloforge"), ("user.email", "yoloforge@localhost")):
         if not git("config", key, check=False):
             git("config", key, stand_in)
+            console.warn(f"git has no {key}, so this project uses {stand_in}; see `git config`")
     git("add", "--force", *files)
     git("commit", "--quiet", "--message", "Start a yoloforge project", *files)

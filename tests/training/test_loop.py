@@ -5,7 +5,9 @@ import pytest
 import torch
 from support import CPU, easy_dataset, ingest, make_job
 
+from yoloforge.data.audit import audit
 from yoloforge.data.store import Split
+from yoloforge.data.writing import write_dataset
 from yoloforge.deploy.detector import Detector
 from yoloforge.errors import ModelError
 from yoloforge.evaluation.detections import SCORING_CONFIDENCE
@@ -85,3 +87,11 @@ def test_the_best_epoch_is_kept_not_the_last():
 def test_divergence_stops_the_run_with_a_reason(easy, tmp_path):
     with pytest.raises(ModelError, match=r"lower train\.lr"):
         epochs_of(make_job(easy, tmp_path, epochs=5, lr=1e30))
+
+
+def test_with_an_empty_val_split_the_last_epoch_is_kept(tmp_path):
+    result = audit(easy_dataset(tmp_path / "source", {"train": 2, "val": 1, "test": 1}))
+    write_dataset(replace(result, splits=result.splits | {"val": []}), tmp_path / "dataset")
+    job = make_job(tmp_path / "dataset", tmp_path, epochs=3)
+    assert [epoch.val_ap for epoch in epochs_of(job)] == [None] * 3
+    assert Checkpoint.load(job.checkpoint_path).best.epoch == 3
