@@ -25,7 +25,7 @@ search:
   max_gflops: 0.1         # null for no budget
 
 train:
-  epochs: 18
+  epochs: 20
   batch: 16               # over all workers
   workers: 1              # processes under DDP, with a GPU each if there are any
   lr: 0.008
