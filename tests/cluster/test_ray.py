@@ -1,6 +1,7 @@
 import os
 from functools import partial
 
+import joblib
 import psutil
 import pytest
 import ray
@@ -8,7 +9,7 @@ import torch
 from support import CPU, make_job, small_card
 from torch import distributed
 
-from yoloforge.cluster.runtime import Share, local_ray
+from yoloforge.cluster.runtime import Share, available, local_ray
 from yoloforge.cluster.trials import run_round
 from yoloforge.cluster.workers import run_on_workers
 from yoloforge.errors import ModelError, ParamsError
@@ -54,10 +55,10 @@ class TestOnCpus:
 
     def test_one_worker_gets_every_core(self):
         (worker,) = run_on_workers(placement(), 1)
-        assert (worker["gpus"], worker["threads"]) == ([], torch.get_num_threads())
+        assert (worker["gpus"], worker["threads"]) == ([], joblib.cpu_count())
 
     def test_more_processes_than_cores_still_fit(self):
-        cores = torch.get_num_threads()
+        cores = available()[0]
         assert 0 < (3 * cores + 1) * Share.of(3 * cores + 1).cpus <= cores
 
     def test_two_workers_keep_equal_weights_and_learn(self, easy, tmp_path):

@@ -3,9 +3,10 @@
 import json
 import shlex
 from pathlib import Path
+from typing import Any
 
 from yoloforge import console, scaffold
-from yoloforge.config import FormatName
+from yoloforge.config import FormatName, Params
 from yoloforge.data.audit import audit
 from yoloforge.data.records import SPLITS
 from yoloforge.data.writing import coco_labels
@@ -21,31 +22,36 @@ def init(folder: Path, data: Path | None, images: Path | None, assignments: list
     stand_in = {"train.batch": settings.get("train.workers", 1)} if data else {}
     _, params = scaffold.params_with(stand_in | settings)
     scaffold.refuse_to_overwrite(folder)
-    if images and not data:
-        raise YoloforgeError("--images needs --data, which says where the labels are")
-    if data and (twice := settings.keys() & {"data.source", "data.images"}):
-        raise YoloforgeError(f"--set {min(twice)}: with --data, use --data and --images for paths")
     if data:
-        paths = {"data.source": data, "data.images": images}
-        settings |= {key: scaffold.path_from(folder, path) for key, path in paths.items() if path}
-        result = audit(data, images, params.data.format)
-        show(result)
-
-        from yoloforge.training.suggest import (
-            suggest,
-        )  # loads PyTorch, which `check` can do without
-
-        suggested = suggest(result.splits["train"], params, given=settings.keys())
-        chosen = {key: value for key, value in suggested.items() if key not in settings}
-        lines = [f"{key}: {json.dumps(value)}" for key, value in chosen.items()]
-        console.say(f"Chosen for this data and machine:{listing(lines)}")
-        settings = chosen | settings
+        settings = _settings_for(data, images, folder, params, settings)
+    elif images:
+        raise YoloforgeError("--images needs --data, which says where the labels are")
 
     scaffold.create_project(folder, scaffold.params_with(settings)[0], demo=not data)
     if data and data.is_dir() and not Path(source := settings["data.source"]).is_absolute():
         console.say(f"To version the dataset or queue experiments: dvc add {shlex.quote(source)}")
     console.say(f"Made {folder}, with its settings in params.yaml. Next:")
     console.say(f"  cd {shlex.quote(str(folder))} && dvc repro")
+
+
+def _settings_for(
+    data: Path, images: Path | None, folder: Path, params: Params, given: dict[str, Any]
+) -> dict[str, Any]:
+    """Audits the dataset, and adds its paths and what suits it to the user's own settings."""
+    # Imported here, since it loads PyTorch, which `check` can do without.
+    from yoloforge.training.suggest import suggest
+
+    paths = {"data.source": data, "data.images": images}
+    if twice := given.keys() & paths.keys():
+        raise YoloforgeError(f"--set {min(twice)}: with --data, use --data and --images for paths")
+    located = {key: scaffold.path_from(folder, path) for key, path in paths.items() if path}
+    result = audit(data, images, params.data.format)
+    show(result)
+    suggested = suggest(result.splits["train"], params, given.keys())
+    chosen = {key: value for key, value in suggested.items() if key not in given}
+    lines = [f"{key}: {json.dumps(value)}" for key, value in chosen.items()]
+    console.say(f"Chosen for this data and machine:{listing(lines)}")
+    return chosen | given | located
 
 
 def check(

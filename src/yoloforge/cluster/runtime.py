@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
+import joblib
 import ray
 import torch
 from ray._private.node import Node
@@ -36,7 +37,7 @@ def local_ray(gpus: int | None = None) -> Iterator[None]:
     with mock.patch.object(Node, "start_api_server"):
         ray.init(
             address="local",
-            num_cpus=torch.get_num_threads(),
+            num_cpus=joblib.cpu_count(),  # heeds both a container's quota and `taskset`
             num_gpus=torch.cuda.device_count() if gpus is None else gpus,
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
@@ -59,7 +60,8 @@ class Share:
     @classmethod
     def of(cls, processes: int) -> "Share":
         cpus, gpus = available()
-        return cls(cpus=cpus // processes or cpus / processes // 0.01 * 0.01, gpus=min(1, gpus))
+        fraction = 100 * cpus // processes / 100  # where there are more processes than cores
+        return cls(cpus=cpus // processes or fraction, gpus=min(1, gpus))
 
     @property
     def resources(self) -> dict[str, float]:

@@ -7,12 +7,13 @@ and never opened. Nothing outside the dataset's own folders is read.
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import takewhile
 from pathlib import Path, PurePath, PureWindowsPath
 
 from yoloforge.data.images import IMAGE_SUFFIXES
-from yoloforge.data.splits import split_named, telling_words
+from yoloforge.data.splits import FILLER_WORDS, split_named
 from yoloforge.errors import DatasetError
+
+Parts = tuple[str, ...]
 
 _PROJECT_OUTPUTS = {"build", "dvc_plots", "mlartifacts", "reports"}
 """A project may share a folder with its dataset, and must not train on its own plots."""
@@ -56,15 +57,22 @@ class Folder:
         self._image_root = images or self.root
         pool = walk(images) if images else self.files
         self.images = [path for path in pool if path.suffix.lower() in IMAGE_SUFFIXES]
-        self._by_stem = defaultdict(list)
+
+        # Indexed so that a thousand clips, each with a frame 0001.jpg, are no slower than one.
+        self._by_tail: dict[Parts, list[Path]] = defaultdict(list)
+        self._by_stem_in: dict[tuple[str, str | None], list[Path]] = defaultdict(list)
         for image in self.images:
-            self._by_stem[image.stem.lower()].append(image)
-        homes = set(map(self._folders, self.images))
-        self._folder_tails = {home[:length] for home in homes for length in range(1, len(home) + 1)}
-        self._image_folders = {name for home in homes for name in home}
-        label_files = self.with_suffix(".json", ".txt")
-        names = self._image_folders | {p.stem for p in label_files if not self._with_stem(p.stem)}
-        names |= {name for path in self.files for name in path.relative_to(self.root).parent.parts}
+            folders = self._folders(image)
+            for depth in range(len(folders) + 1):
+                self._by_tail[image.name.lower(), *folders[:depth]].append(image)
+            for name in {None, *folders}:
+                self._by_stem_in[image.stem.lower(), name].append(image)
+        self._folder_tails = {tail[1:] for tail in self._by_tail}
+        self._image_folders = {name for tail in self._folder_tails for name in tail}
+
+        names = {name for path in self.files for name in path.relative_to(self.root).parent.parts}
+        names |= self._image_folders
+        names |= {p.stem for p in self.with_suffix(".json", ".txt") if not self._with_stem(p.stem)}
         self._names_train = any(split_named(name, anywhere=True) == "train" for name in names)
 
     def with_suffix(self, *suffixes: str) -> list[Path]:
@@ -93,38 +101,32 @@ class Folder:
 
     def image_named(self, written: str, label_file: Path, split: str | None) -> Path | None:
         """The image that `label_file` calls `written`: the one whose path ends most like it."""
-        parts = tuple(written_parts(written)[::-1]) or ("",)
-
-        def agreement(image: Path) -> int:
-            pairs = zip(parts, reversed(written_parts(str(image))), strict=False)
-            return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-
-        scores = {image: agreement(image) for image in self._with_stem(PurePath(parts[0]).stem)}
-        best = max(scores.values(), default=0)
-        if best == 0 or (best < len(parts) and parts[1 : best + 1] in self._folder_tails):
-            return None  # its folder is here without it, so a namesake elsewhere is another image
-        return self._nearest([i for i in scores if scores[i] == best], label_file, split)
+        parts = tuple(reversed(written_parts(written)))
+        for length in range(len(parts), 0, -1):
+            if images := self._by_tail.get(parts[:length]):
+                return self._nearest(images, label_file, split)
+            if parts[1:length] in self._folder_tails:
+                break  # its folder is here without it, so a namesake elsewhere is another image
+        return None
 
     def image_of(self, label_file: Path) -> Path | None:
         """The image with its label file's stem, unless it is in another split or subfolder."""
-        split = self.split(label_file)
-        own = {
-            p for p in self._folders(label_file) if p in self._image_folders and telling_words(p)
-        }
+        split, stem = self.split(label_file), label_file.stem
+        own = self._image_folders.intersection(self._folders(label_file)) - FILLER_WORDS
         images = [
             image
-            for image in self._with_stem(label_file.stem)
+            for image in min((self._with_stem(stem, name) for name in {None, *own}), key=len)
             if own.issubset(self._folders(image))
             and (split is None or self.split(image) in (split, None))
         ]
         return self._nearest(images, label_file, split)
 
-    def _folders(self, path: Path) -> tuple[str, ...]:
+    def _folders(self, path: Path) -> Parts:
         """Those above a file, innermost first."""
         return tuple(part.lower() for part in reversed(self.relative(path).parent.parts))
 
-    def _with_stem(self, stem: str) -> list[Path]:
-        return self._by_stem.get(stem.lower(), [])
+    def _with_stem(self, stem: str, folder: str | None = None) -> list[Path]:
+        return self._by_stem_in.get((stem.lower(), folder), [])
 
     def _nearest(self, images: list[Path], label_file: Path, split: str | None) -> Path | None:
         if len(images) < 2:

@@ -10,13 +10,18 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_FILLER_WORDS = {"", "annotations", "coco", "data", "images", "instances", "labels", "split"}
-
-
-def telling_words(name: str) -> list[str]:
-    """The words of a file's or folder's name, less those that any dataset might use."""
-    words = (word.removesuffix("set") for word in re.findall("[a-z]+", name.lower()))
-    return [word for word in words if word not in _FILLER_WORDS]
+FILLER_WORDS = {
+    "annotations",
+    "coco",
+    "data",
+    "dataset",
+    "images",
+    "instances",
+    "labels",
+    "set",
+    "split",
+}
+"""In the name of a file or folder, these tell nothing of which images it holds."""
 
 
 def split_named(name: str, *, anywhere: bool = False) -> str | None:
@@ -24,7 +29,8 @@ def split_named(name: str, *, anywhere: bool = False) -> str | None:
 
     With `anywhere`, also one that it merely holds, as `val_v2` does, but so does `test_tubes`.
     """
-    words = telling_words(name.lower().replace("test-dev", "test"))
+    words = re.findall("[a-z]+", name.lower().replace("test-dev", "test"))
+    words = [word.removesuffix("set") for word in words if word not in FILLER_WORDS]
     named = [_SPLIT_WORDS[w] for w in (words if anywhere else words[-1:]) if w in _SPLIT_WORDS]
     return named[-1] if named else None
 

@@ -14,6 +14,7 @@ from yoloforge.yaml_files import read_yaml
 _NAME_LISTS = ("classes.txt", "labels.txt", "names.txt")
 _ROW_START = re.compile(rb"^\W*\d+(\.0*)?[ \t,;]+[-.\d]", re.MULTILINE)
 _NUMBERS = re.compile(r"^\W*\d|\d[\s.,;]+\d.*\d[\s.,;]+\d")
+"""A row that is meant as a label: it starts with a digit, or holds several numbers."""
 _MOST_OVERHANG = 1.5
 """A coordinate past this is taken for pixels, and not for a box that overhangs its image."""
 
@@ -102,13 +103,11 @@ def _read_names(config: dict[str, Any], folder: Folder) -> dict[int, str]:
                 "add classes.txt with a name on each line, or data.yaml with `names`"
             )
         names = list(next(iter(lists)))
-    pairs = (
-        names.items()
-        if isinstance(names, dict)
-        else enumerate(names if isinstance(names, list) else [])
-    )
+    if isinstance(names, list):
+        names = dict(enumerate(names))
+    pairs = names.items() if isinstance(names, dict) else []
     by_id = {int(key): class_name(name) for key, name in pairs if str(key).isdecimal()}
-    if not isinstance(names, dict | list) or len(set(by_id.values())) != len(names):
+    if not by_id or len(set(by_id.values())) != len(names):
         raise DatasetError(f"{folder.source}: `names` must list each class once, but is {names}")
     return by_id
 
