@@ -62,7 +62,7 @@ class TestOnCpus:
         assert 0 < (3 * cores + 1) * Share.of(3 * cores + 1).cpus <= cores
 
     def test_two_workers_keep_equal_weights_and_learn(self, easy, tmp_path):
-        job = make_job(easy, tmp_path, workers=2, epochs=60)
+        job = make_job(easy, tmp_path, workers=2, epochs=160)
 
         def work(device):
             from unittest import mock
