@@ -39,9 +39,19 @@ class Split:
     def __init__(self, dataset: Path, name: str) -> None:
         self.name = name
         self._shards, self._labels_file = dataset / name, dataset / f"{name}.json"
-        self.coco: Coco = read_json(self._labels_file)
-        self.images: list[dict[str, Any]] = self.coco["images"]
-        self.class_ids: dict[str, int] = {c["name"]: c["id"] for c in self.coco["categories"]}
+
+    @cached_property
+    def coco(self) -> Coco:
+        """Parsed on first use, since `digest` does without it."""
+        return read_json(self._labels_file)
+
+    @property
+    def images(self) -> list[dict[str, Any]]:
+        return self.coco["images"]
+
+    @cached_property
+    def class_ids(self) -> dict[str, int]:
+        return {category["name"]: category["id"] for category in self.coco["categories"]}
 
     def __len__(self) -> int:
         return len(self.images)

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from yoloforge.data.images import Letterbox
-from yoloforge.deploy.runtimes import as_input, load_runtime
+from yoloforge.deploy.runtimes import Array, as_input, load_runtime
 from yoloforge.errors import ModelError
 from yoloforge.files import replacing
 from yoloforge.models.network import Decoded, Network
@@ -21,6 +21,9 @@ from yoloforge.models.storage import save_network
 MAX_BOX_DRIFT_PX = 0.05
 """In pixels of the input: half a pixel of an image that is ten times as large."""
 MAX_SCORE_DRIFT = 1e-3
+
+Sample = tuple[Array, list[Array]]
+"""A batch of inputs, and the trained network's boxes and scores for it."""
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,12 @@ def export(
     trained: Network, images: list[Image.Image], weights_file: Path, onnx_file: Path, opset: int
 ) -> dict[Path, Drift]:
     """Writes both files, or neither if one drifts from `trained` on `images`."""
-    fused = trained.fused()
+    fused, samples = trained.fused(), _samples(trained, images)
     with replacing(weights_file) as weights_draft, replacing(onnx_file) as onnx_draft:
         save_network(fused, weights_draft)
         write_onnx(fused, onnx_draft, opset)
-        drifts = {
-            weights_file: measure_drift(trained, weights_draft, images),
-            onnx_file: measure_drift(trained, onnx_draft, images),
-        }
+        drafts = {weights_file: weights_draft, onnx_file: onnx_draft}
+        drifts = {path: measure_drift(draft, samples) for path, draft in drafts.items()}
         for path, drift in drifts.items():
             if not (drift.box_px <= MAX_BOX_DRIFT_PX and drift.score <= MAX_SCORE_DRIFT):
                 raise ModelError(
@@ -76,12 +77,20 @@ def write_onnx(network: Network, path: Path, opset: int) -> None:
 
 
 @torch.no_grad()
-def measure_drift(trained: Network, exported: Path, images: list[Image.Image]) -> Drift:
-    """Runs the first image alone and the others together, to try the dynamic batch as well."""
-    runtime, card = load_runtime(exported)
-    pixels = np.stack([Letterbox(image.size, card.resolution).pixels(image) for image in images])
-    gaps = []
-    for batch in filter(len, np.split(as_input(pixels), [1])):
-        pairs = zip(Decoded(trained)(torch.from_numpy(batch)), runtime(batch), strict=True)
-        gaps.append([np.abs(wanted.numpy() - found).max() for wanted, found in pairs])
+def _samples(trained: Network, images: list[Image.Image]) -> list[Sample]:
+    """The first image alone and the others together, to try the dynamic batch as well."""
+    model, side = Decoded(trained), trained.card.resolution
+    pixels = np.stack([Letterbox(image.size, side).pixels(image) for image in images])
+    return [
+        (batch, [output.numpy() for output in model(torch.from_numpy(batch))])
+        for batch in filter(len, np.split(as_input(pixels), [1]))
+    ]
+
+
+def measure_drift(exported: Path, samples: list[Sample]) -> Drift:
+    runtime, _ = load_runtime(exported)
+    gaps = [
+        [np.abs(a - b).max() for a, b in zip(wanted, runtime(batch), strict=True)]
+        for batch, wanted in samples
+    ]
     return Drift(*np.max(gaps, axis=0).tolist())
