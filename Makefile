@@ -9,7 +9,7 @@ run: install
 	@echo "To use yoloforge and dvc directly: source .venv/bin/activate"
 
 test: install
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	.venv/bin/ruff check

@@ -7,6 +7,16 @@ stages:
     outs:
       - build/fingerprints
 
+  start:
+    cmd: python pipeline/start.py
+    deps:
+      - pipeline/start.py
+      - build/fingerprints/start.json
+      - build/fingerprints/weights.json
+    params: [model]
+    outs:
+      - build/start
+
   ingest:
     cmd: python pipeline/ingest.py
     deps:
@@ -24,8 +34,9 @@ stages:
     deps:
       - pipeline/anchors.py
       - build/fingerprints/anchors.json
+      - build/start
       - build/dataset/train.json
-    params: [seed, model.name, anchors]
+    params: [seed, model.name, model.anchor_free, anchors]
     outs:
       - build/anchors.json
       - reports/anchors.png
@@ -39,11 +50,37 @@ stages:
       - build/dataset/train
       - build/dataset/val.json
       - build/dataset/val
+      - build/start
       - build/anchors.json
-    params: [seed, model, search, train.batch, train.lr, train.weight_decay, train.augment, train.loss]
+    params:
+      - seed
+      - model
+      - search
+      - train.batch
+      - train.lr
+      - train.weight_decay
+      - train.pretrained_lr_factor
+      - train.freeze
+      - train.augment
+      - train.loss
     outs:
       - build/search
       - reports/search.csv
+
+  pretrain:
+    cmd: python pipeline/pretrain.py
+    deps:
+      - pipeline/pretrain.py
+      - build/fingerprints/pretrain.json
+      - build/fingerprints/pretrain_data.json
+      - build/dataset/train.json
+      - build/dataset/train
+      - build/start
+      - build/anchors.json
+      - build/search/best.json
+    params: [seed, model, pretrain, train.weight_decay, train.pretrained_lr_factor, train.augment.flip]
+    outs:
+      - build/pretrain
 
   train:
     cmd: python pipeline/train.py
@@ -54,9 +91,11 @@ stages:
       - build/dataset/train
       - build/dataset/val.json
       - build/dataset/val
+      - build/start
       - build/anchors.json
       - build/search
-    params: [seed, model.name, model.aux, train]
+      - build/pretrain
+    params: [seed, model, train]
     outs:
       - build/train
       - reports/training.csv
@@ -81,8 +120,10 @@ stages:
       - build/fingerprints/evaluate.json
       - build/dataset
       - build/train/run.json
-      - build/export/model.onnx
+      - build/export
+    params: [evaluate]
     outs:
+      - reports/resolutions.json
       - reports/predictions
       - reports/plots
       - reports/class_metrics.json
@@ -95,7 +136,10 @@ stages:
       - pipeline/inspect_errors.py
       - build/fingerprints/inspect.json
       - build/dataset
+      - build/start/source.json
+      - build/anchors.json
       - build/search
+      - build/pretrain/phases.json
       - build/train/run.json
       - reports/audit.json
       - reports/anchors.png
@@ -104,6 +148,7 @@ stages:
       - reports/predictions
       - reports/metrics.json
       - reports/class_metrics.json
+      - reports/resolutions.json
     params: [inspect]
     outs:
       - reports/errors.json

@@ -7,14 +7,23 @@ data:
   format: null            # coco, yolo or voc; null recognises it
 
 model:
-  name: yolov7-tiny       # or yolov7
-  depth: 1.0              # depth and width are factors: 1 is the published model
+  name: yolov7-tiny       # or yolov7, yolov7-x, -w6, -e6, -d6, -e6e, or yolov2
+  weights: null           # a file to start from: our own, YOLOv7's .pt or YOLOv2's .weights
+  backbone: null          # a pretrained timm model, in place of the model's own backbone
+  depth: 1.0              # depth, width and compound are factors: 1 is the published model
   width: 0.25
-  resolution: 160         # the input's side in pixels, a multiple of 32
+  compound: 1.0           # depth, with the widths between blocks following it
+  resolution: 160         # the input's side in pixels: a multiple of 32, or of 64 for -w6 and up
   aux: true               # auxiliary heads, which only training pays for
+  partial_aux: true       # with E-ELAN, they read one of its two groups
+  anchor_free: false
+  e_elan: null            # for this and the next two, null is as published
+  implicit: null
+  rep_conv: null          # nowhere, heads or everywhere
 
 anchors:
-  generations: 1000       # of genetic refinement; 0 keeps the k-means anchors
+  method: null            # stock, k-means or refined; null refines, unless model.weights has its own
+  generations: 1000       # of genetic refinement
 
 search:
   trials: 4               # the shape under `model` is the first; 0 switches search off
@@ -24,12 +33,22 @@ search:
   resolution: [128, 160]
   max_gflops: 0.1         # null for no budget
 
+pretrain:
+  epochs: 0               # of training the backbone as a classifier; 0 switches that off
+  source: null            # a folder of images for each class; null crops the training boxes
+  resolution: 64
+  high_resolution_epochs: 1  # which follow, at twice the resolution
+  batch: 32
+  lr: 0.008
+
 train:
   epochs: 20
   batch: 16               # over all workers
   workers: 1              # processes under DDP, with a GPU each if there are any
   lr: 0.008
   weight_decay: 0.05
+  pretrained_lr_factor: 0.125  # what model.weights or model.backbone brings learns this much slower
+  freeze: []              # parts that keep their weights, as in [backbone]
   augment:
     mosaic: 1.0           # mosaic, mixup and flip are probabilities
     mixup: 0.05
@@ -39,19 +58,24 @@ train:
     hue: 0.015
     saturation: 0.5
     brightness: 0.3
+    multi_scale: 0.0      # every ten steps, a new input size within this share of the resolution
     plain_ending: 0.25    # the last share of the run has no mosaic, mixup or zoom
     max_boxes: null       # in one sample; null sizes it from the data
   loss:
-    assigner: simota      # or simota-shared, as in the YOLOv7 release, or static
-    per_level: false      # true averages each level's positives apart, as the release does
-    box: 0.1
-    objectness: 1.0
-    classes: 0.5
+    assigner: null        # null is the head's own. With anchors: simota, simota-shared, static or
+                          # best-anchor. Anchor-free: task-aligned, fcos or atss
+    per_level: false      # true averages each level's positives apart, as the YOLOv7 release does
+    box: null             # for these three gains too, null is the head's own
+    objectness: null
+    classes: null
     aux: 0.25
     label_smoothing: 0.0
 
 export:
   opset: 18
+
+evaluate:
+  resolutions: []         # further input sizes to score the model at
 
 inspect:
   confidence: 0.25        # fainter detections get no verdict

@@ -1,5 +1,8 @@
 import pytest
+import torch
 from support import easy_dataset, ingest
+
+torch.set_num_threads(1)  # the networks are tiny, and two files of tests run at a time
 
 
 @pytest.fixture(scope="session")

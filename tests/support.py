@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,14 +14,15 @@ import torch
 from PIL import Image, ImageDraw
 from torch import nn
 
-from yoloforge.config import TrainParams
+from yoloforge.config import ASSIGNERS_OF, Design, TrainParams
 from yoloforge.data.audit import audit
 from yoloforge.data.store import Split
 from yoloforge.data.writing import write_dataset
-from yoloforge.models.card import Card, anchors_at
-from yoloforge.models.families import FAMILIES
+from yoloforge.models.card import Card
+from yoloforge.models.families import FAMILIES, rescaled
 from yoloforge.models.head import Implicit
 from yoloforge.models.network import Network
+from yoloforge.training.augment import Targets
 from yoloforge.training.loop import Job
 
 REPOSITORY = Path(__file__).parents[1]
@@ -121,15 +123,49 @@ def ingest(source, folder):
 
 
 def small_card(classes=2, name="yolov7-tiny", resolution=64, **changes):
-    card = Card(
-        name=name,
-        depth=1,
-        width=0.125,
-        resolution=resolution,
+    """Its anchors suit boxes that fill much of the input."""
+    family = FAMILIES[name]
+    stretch = 4 if family.resolution == 640 else 1
+    design = Design(name=name, width=0.125, resolution=resolution)
+    card = Card.of(
+        replace(design, anchor_free=changes.get("anchor_free", False)),
         classes=tuple(f"class {k}" for k in range(classes)),
-        anchors=anchors_at(4 * resolution, FAMILIES[name].stock_anchors),
+        anchors=rescaled(family.anchors, family.resolution, stretch * resolution),
     )
     return replace(card, **changes)
+
+
+HEADS = {"yolov7": {}, "yolov2": {"name": "yolov2"}, "anchor-free": {"anchor_free": True}}
+PAIRINGS = [(head, assigner) for head, names in ASSIGNERS_OF.items() for assigner in names]
+
+
+def pad(boxes, classes, ignored=None):
+    """Per-image lists -> targets, with spare room that holds junk."""
+    room = max(map(len, boxes)) + 2
+    junk = [[3.0, 5, 40, 30], [0.0, 0, 0, 0]] * room
+    return Targets(
+        boxes=torch.tensor([[*b, *junk][:room] for b in boxes]),
+        classes=torch.tensor([[*c, *[0] * (room - len(c))] for c in classes]),
+        real=torch.tensor([[i < len(b) for i in range(room)] for b in boxes]),
+        ignored=torch.zeros(len(boxes), 1, 4) if ignored is None else torch.tensor(ignored),
+    )
+
+
+def random_targets(seed, size, batch=3, count=9, classes=3):
+    """Boxes from 2 px to nearly the image, some of them padding, and two exactly alike."""
+    torch.manual_seed(seed)
+    size = torch.tensor(size)
+    extent = (
+        2 * (0.45 * size) ** torch.rand(batch, count, 1) * (1 + torch.rand(batch, count, 2)) / 2
+    )
+    corner = torch.rand(batch, count, 2) * (size - extent)
+    boxes, labels = torch.cat([corner, corner + extent], -1), torch.randint(classes, (batch, count))
+    boxes[:, 1], labels[:, 1] = boxes[:, 0], labels[:, 0]
+    return Targets(boxes, labels, torch.rand(batch, count) < 0.85, torch.zeros(batch, 1, 4))
+
+
+def terms_of(loss, logits, targets, warming_up=0.0):
+    return loss(logits, targets, loss.assign(logits, targets), torch.tensor(warming_up))
 
 
 def make_job(dataset, cache, seed=0, card=None, **params):
@@ -151,3 +187,25 @@ def used_network(card):
         elif isinstance(module, Implicit):
             module.shift.normal_(0, 0.5), module.scale.uniform_(0.5, 1.5)
     return network.eval()
+
+
+def repro(project, *arguments, prefix=()):
+    """The stages that ran, other than the fingerprint."""
+    output = run(*prefix, "dvc", "repro", *arguments, cwd=project).stdout
+    return set(re.findall(r"Running stage '(\w+)'", output)) - {"fingerprint"}
+
+
+def stale(project):
+    """The stages whose own dependencies have changed."""
+    return set(json.loads(run("dvc", "status", "--json", cwd=project).stdout)) - {"fingerprint"}
+
+
+def load(path):
+    return json.loads(path.read_text())
+
+
+def runs_of(project):
+    from mlflow import MlflowClient  # which takes seconds to load
+
+    client = MlflowClient(f"sqlite:///{project}/mlflow.db")
+    return client, client.search_runs([e.experiment_id for e in client.search_experiments()])

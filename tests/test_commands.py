@@ -65,6 +65,12 @@ def test_summary():
     }
     aux = json_of("summary", "yolov7-tiny", "--classes", 80, "--set", "model.aux=true")
     assert aux["parameters"] > published["parameters"] and aux["gflops"] == published["gflops"]
+    w6, v2 = (
+        json_of("summary", "yolov7-w6", "--classes", 80),
+        json_of("summary", "yolov2", "--classes", 20),
+    )
+    assert (w6["parameters"], round(w6["gflops"], 2)) == (82_312_436, 359.72)  # aux heads, 1280 px
+    assert (v2["parameters"], round(v2["gflops"], 2)) == (50_655_389, 29.36)
     assert "did you mean model.width" in failure(
         "summary", "yolov7", "--classes", 1, "--set", "model.widht=1"
     )
@@ -98,14 +104,25 @@ def test_init_picks_settings_and_commits_them(tmp_path):
         "--set",
         "search.depth=[1, 2]",
     )
-    run("yoloforge", "init", "project", *options, cwd=tmp_path, env=no_identity)
+    done = run("yoloforge", "init", "project", *options, cwd=tmp_path, env=no_identity)
     params = load_params(tmp_path / "project/params.yaml")
+    assert params.model.backbone == "mobilenetv4_conv_small.e2400_r224_in1k"
+    assert f"will download the pretrained backbone {params.model.backbone}" in done.stdout
     assert (params.data.source, params.search.trials, params.search.depth) == ("my data", 0, (1, 2))
     assert params.model.resolution <= 96 and params.train.batch % 3 == 0
     assert "# a dataset's folder" in (tmp_path / "project/params.yaml").read_text()
     assert run("git", "status", "--porcelain", cwd=tmp_path / "project").stdout == '?? "my data/"\n'
     assert not (tmp_path / "project/data").exists()
     assert "already has" in failure("init", "project", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("with_data", [True, False])
+def test_init_fits_its_choices_to_a_named_model(tmp_path, with_data):
+    data = ["--data", easy_dataset(tmp_path / "data", {"train": 4})] * with_data
+    run("yoloforge", "init", tmp_path / "project", *data, "--set", "model.name=yolov7-w6")
+    params = load_params(tmp_path / "project/params.yaml")
+    assert params.model.backbone is None and params.search.max_gflops is None
+    assert {side % 64 for side in (params.model.resolution, *params.search.resolution)} == {0}
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,18 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from mlflow import MlflowClient
-from support import ENVIRONMENT, REPOSITORY, easy_dataset, require, run, write
+from support import (
+    ENVIRONMENT,
+    REPOSITORY,
+    easy_dataset,
+    load,
+    repro,
+    require,
+    run,
+    runs_of,
+    stale,
+    write,
+)
 
 from yoloforge import Detector
 from yoloforge.reporting.database import fiftyone_has_mongod, find_mongod
@@ -24,7 +34,7 @@ from yoloforge.stages.fingerprint import STAGES
 
 CLASSES = ("car (parked)", "<script>alert(1)</script>")
 SETTINGS = {
-    "model": "{width: 0.125, resolution: 64}",
+    "model": "{backbone: null, width: 0.125, resolution: 64}",
     "search": "{trials: 3, epochs: 2, depth: [0.5, 1], width: [0.125], resolution: [64, 96]}",
     "train": "{epochs: 70, batch: 8, workers: 2}",
 }
@@ -35,26 +45,6 @@ def new_project(folder):
     settings = [part for key, value in SETTINGS.items() for part in ("--set", f"{key}={value}")]
     run("yoloforge", "init", folder, "--data", folder / "photos", *settings)
     return folder
-
-
-def repro(project, *arguments, prefix=()):
-    """The stages that ran, other than the fingerprint."""
-    output = run(*prefix, "dvc", "repro", *arguments, cwd=project).stdout
-    return set(re.findall(r"Running stage '(\w+)'", output)) - {"fingerprint"}
-
-
-def stale(project):
-    """The stages whose own dependencies have changed."""
-    return set(json.loads(run("dvc", "status", "--json", cwd=project).stdout)) - {"fingerprint"}
-
-
-def load(path):
-    return json.loads(path.read_text())
-
-
-def runs_of(project):
-    client = MlflowClient(f"sqlite:///{project}/mlflow.db")
-    return client, client.search_runs([e.experiment_id for e in client.search_experiments()])
 
 
 @pytest.fixture(scope="module")
@@ -187,7 +177,7 @@ def test_case_5_a_label_edit_reruns_everything_and_a_touch_nothing(copy):
     text = label.read_text()
     label.write_text(str(1 - int(text[0])) + text[1:])
     assert repro(copy, "ingest") == {"ingest"}
-    assert stale(copy) == set(STAGES) - {"ingest"}
+    assert stale(copy) == set(STAGES) - {"start", "ingest"}
 
 
 def test_test_labels_and_export_settings_never_retrain(copy):
@@ -203,14 +193,14 @@ def test_case_26_code_changes_are_seen_and_false_ones_are_not(copy, tmp_path, ch
     package = shutil.copytree(REPOSITORY / "src/yoloforge", tmp_path / "site/yoloforge")
     env = {"PYTHONPATH": str(package.parent)}
     if change == "loss":
-        loss = package / "training/loss.py"
+        loss = package / "training/losses/yolov7.py"
         loss.write_text(loss.read_text().replace("(4, 1, 0.4)", "(4, 1, 0.5)"))
     elif change == "library":
         write(package.parent / "hotcoco-99.dist-info/METADATA", "Name: hotcoco\nVersion: 99\n")
     else:
         run(sys.executable, "-m", "compileall", "-q", package, copy / "pipeline")
     run("dvc", "repro", "fingerprint", cwd=copy, env=env)
-    assert stale(copy) == (set() if change == "import" else {"search", "train"})
+    assert stale(copy) == (set() if change == "import" else {"search", "pretrain", "train"})
 
 
 def test_an_experiment_retrains_without_searching_again(copy):

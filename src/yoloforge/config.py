@@ -1,17 +1,56 @@
 """The settings in params.yaml, as frozen dataclasses. docs/params.md explains each one.
 
 This module needs no library, so that training runs where there is only PyTorch.
-`yoloforge.project` checks a user's file against these classes, with pydantic.
+`yoloforge.params` checks a user's file against these classes, with pydantic.
 """
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-ModelName = Literal["yolov7-tiny", "yolov7"]
+ModelName = Literal[
+    "yolov7-tiny",
+    "yolov7",
+    "yolov7-x",
+    "yolov7-w6",
+    "yolov7-e6",
+    "yolov7-d6",
+    "yolov7-e6e",
+    "yolov2",
+]
 FormatName = Literal["coco", "yolo", "voc", "demo"]
-AssignerName = Literal["simota", "simota-shared", "static"]
+RepConvPlaces = Literal["nowhere", "heads", "everywhere"]
+AnchorMethod = Literal["stock", "k-means", "refined"]
+HeadName = Literal["yolov7", "yolov2", "anchor-free"]
+AssignerName = Literal[
+    "simota", "simota-shared", "static", "best-anchor", "task-aligned", "fcos", "atss"
+]
 
-MAX_STRIDE = 32
+ASSIGNERS_OF: dict[HeadName, tuple[AssignerName, ...]] = {
+    "yolov7": ("simota", "simota-shared", "static", "best-anchor"),
+    "yolov2": ("best-anchor",),  # its boxes cannot leave their cell, as the others need
+    "anchor-free": ("task-aligned", "fcos", "atss"),
+}
+"""The assigners that each head can learn from. The first is its default."""
+
+_FOUR_LEVELS = ("yolov7-w6", "yolov7-e6", "yolov7-d6", "yolov7-e6e")
+
+
+def coarsest_stride(name: ModelName) -> int:
+    """An input's sides are multiples of this."""
+    return 64 if name in _FOUR_LEVELS else 32
+
+
+def fitted(side: float, name: ModelName) -> int:
+    """The nearest resolution that the model takes."""
+    stride = coarsest_stride(name)
+    return min(max(64, round(side / stride) * stride), 4096)
+
+
+def input_sides(model: "Design", multi_scale: float) -> range:
+    """The sizes that a model is trained at: its resolution, give or take a share of it."""
+    stride = coarsest_stride(model.name)
+    reach = stride * int(multi_scale * model.resolution / stride + 1e-9)
+    return range(max(64, model.resolution - reach), model.resolution + reach + 1, stride)
 
 
 def _bounded(default: object, **limits: float) -> Any:
@@ -20,14 +59,39 @@ def _bounded(default: object, **limits: float) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
-    """The three ways in which a model scales."""
+    """The three ways in which the search scales a model."""
 
     depth: float = _bounded(1.0, gt=0, le=8)
     width: float = _bounded(1.0, gt=0, le=8)
-    resolution: int = _bounded(640, ge=2 * MAX_STRIDE, le=4096, multiple_of=MAX_STRIDE)
+    resolution: int = _bounded(640, ge=64, le=4096, multiple_of=32)
 
     def __str__(self) -> str:
         return f"depth {self.depth:g}, width {self.width:g}, {self.resolution} px"
+
+    @property
+    def shape(self) -> "Shape":
+        return Shape(depth=self.depth, width=self.width, resolution=self.resolution)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Design(Shape):
+    """The settings that decide a network's layers. None is whatever the published model has."""
+
+    name: ModelName = "yolov7-tiny"
+    compound: float = _bounded(1.0, gt=0, le=8)
+    backbone: str | None = _bounded(None, min_length=1)
+    aux: bool = False
+    partial_aux: bool = True
+    anchor_free: bool = False
+    e_elan: bool | None = None
+    implicit: bool | None = None
+    rep_conv: RepConvPlaces | None = None
+
+    @property
+    def head(self) -> HeadName:
+        if self.anchor_free:
+            return "anchor-free"
+        return "yolov2" if self.name == "yolov2" else "yolov7"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,14 +102,28 @@ class DataParams:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelParams(Shape):
-    name: ModelName = "yolov7-tiny"
-    aux: bool = False
+class ModelParams(Design):
+    weights: str | None = _bounded(None, min_length=1)
+
+    @property
+    def is_pretrained(self) -> bool:
+        return bool(self.weights or self.backbone)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AnchorParams:
+    method: AnchorMethod | None = None
     generations: int = _bounded(1000, ge=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainParams:
+    epochs: int = _bounded(0, ge=0)
+    source: str | None = _bounded(None, min_length=1)
+    resolution: int = _bounded(64, ge=64, le=1024, multiple_of=32)
+    high_resolution_epochs: int = _bounded(1, ge=0)
+    batch: int = _bounded(32, ge=2)
+    lr: float = _bounded(0.008, gt=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,17 +146,18 @@ class AugmentParams:
     hue: float = _bounded(0.015, ge=0, le=0.5)
     saturation: float = _bounded(0.5, ge=0, le=1)
     brightness: float = _bounded(0.3, ge=0, lt=1)
+    multi_scale: float = _bounded(0.0, ge=0, le=0.5)
     plain_ending: float = _bounded(0.25, ge=0, le=1)
     max_boxes: int | None = _bounded(None, ge=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossParams:
-    assigner: AssignerName = "simota"
+    assigner: AssignerName | None = None
     per_level: bool = False
-    box: float = _bounded(0.1, gt=0)
-    objectness: float = _bounded(1.0, gt=0)
-    classes: float = _bounded(0.5, gt=0)
+    box: float | None = _bounded(None, gt=0)
+    objectness: float | None = _bounded(None, gt=0)
+    classes: float | None = _bounded(None, gt=0)
     aux: float = _bounded(0.25, gt=0)
     label_smoothing: float = _bounded(0.0, ge=0, lt=1)
 
@@ -90,6 +169,8 @@ class TrainParams:
     workers: int = _bounded(1, ge=1)
     lr: float = _bounded(0.008, gt=0)
     weight_decay: float = _bounded(0.05, ge=0)
+    pretrained_lr_factor: float = _bounded(0.125, gt=0)
+    freeze: tuple[str, ...] = ()
     augment: AugmentParams = AugmentParams()
     loss: LossParams = LossParams()
 
@@ -107,6 +188,11 @@ class ExportParams:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EvaluateParams:
+    resolutions: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class InspectParams:
     confidence: float = _bounded(0.25, ge=0.001, lt=1)
 
@@ -118,6 +204,8 @@ class Params:
     model: ModelParams = ModelParams()
     anchors: AnchorParams = AnchorParams()
     search: SearchParams = SearchParams()
+    pretrain: PretrainParams = PretrainParams()
     train: TrainParams = TrainParams()
     export: ExportParams = ExportParams()
+    evaluate: EvaluateParams = EvaluateParams()
     inspect: InspectParams = InspectParams()

@@ -23,3 +23,8 @@ def listing(lines: Sequence[str], most: int = 20) -> str:
     """One indented line each, with a count in place of those past `most`."""
     rest = [f"... and {len(lines) - most} more"] if len(lines) > most else []
     return "".join(f"\n  {line}" for line in [*lines[:most], *rest])
+
+
+def few(names: Sequence[str]) -> str:
+    """The first dozen, on one line."""
+    return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")

@@ -7,9 +7,11 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from yoloforge.config import DataParams
+from yoloforge.config import DataParams, ModelParams, PretrainParams
+from yoloforge.data.class_folders import class_folders
 from yoloforge.data.folder import Folder
 from yoloforge.data.reading import read_dataset
+from yoloforge.errors import ParamsError
 from yoloforge.files import digest, file_digest
 
 _PACKAGE = Path(__file__).parent
@@ -90,3 +92,24 @@ def data_fingerprint(params: DataParams) -> str | None:
         if isinstance(r.image, Path)
     ]
     return digest(dataset.classes, records, repr(dataset.findings))
+
+
+def weights_fingerprint(params: ModelParams, outputs: Path) -> str | None:
+    if not params.weights:
+        return None
+    path = Path(params.weights)
+    if path.resolve().is_relative_to(outputs.resolve()):
+        raise ParamsError(
+            f"model.weights: {path} is an output, which this run would replace; "
+            f"copy it out of {outputs}/ and name the copy"
+        )
+    if not path.is_file():
+        raise ParamsError(f"model.weights: {path}: no such file")
+    return file_digest(path)
+
+
+def pretrain_fingerprint(params: PretrainParams) -> str | None:
+    if not (params.epochs and params.source):
+        return None
+    classes = class_folders(Path(params.source)).values()
+    return digest([[file_digest(path) for path in paths] for paths in classes])

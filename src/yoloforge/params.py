@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from yoloforge.config import Params, Shape
+from yoloforge.conflicts import conflicts
 from yoloforge.errors import ParamsError, listing
 from yoloforge.yaml_files import parse_yaml, read_yaml
 
@@ -24,7 +25,13 @@ def load_params(path: Path) -> Params:
 
 
 def check_params(document: object, where: str) -> Params:
-    """Reports every fault at once."""
+    params = parse_params(document, where)
+    _refuse(conflicts(params), where)
+    return params
+
+
+def parse_params(document: object, where: str) -> Params:
+    """Checks each setting by itself, and reports every fault at once."""
     faults: list[str] = []
     try:
         (params,) = _PARAMS.validate_python([document])
@@ -37,9 +44,13 @@ def check_params(document: object, where: str) -> Params:
                 _SHAPE.validate_python([{"depth": depth, "width": width, "resolution": resolution}])
             except ValidationError as error:
                 faults += [f"search.{_explain(fault)}" for fault in error.errors()]
+    _refuse(faults, where)
+    return params
+
+
+def _refuse(faults: list[str], where: str) -> None:
     if faults:
         raise ParamsError(f"{where} has settings to mend:{listing(list(dict.fromkeys(faults)))}")
-    return params
 
 
 def _explain(fault: Mapping[str, Any]) -> str:

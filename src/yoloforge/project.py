@@ -19,6 +19,9 @@ class Project:
                 f"{Path.cwd()} has no params.yaml; go to a project, or make one: yoloforge init DIR"
             )
         build, reports = Path("build"), Path("reports")
+        self.build = build
+        self.start_source = build / "start/source.json"
+        self.start_weights = build / "start/weights.safetensors"
         self.fingerprints = build / "fingerprints"
         self.dataset = build / "dataset"
         self.audit = reports / "audit.json"
@@ -27,6 +30,8 @@ class Project:
         self.best_trial = build / "search/best.json"
         self.trials = build / "search/trials.json"
         self.search_table = reports / "search.csv"
+        self.pretrain_phases = build / "pretrain/phases.json"
+        self.pretrained_weights = build / "pretrain/backbone.safetensors"
         self.weights = build / "train/weights.safetensors"
         self.run = build / "train/run.json"
         self.training_table = reports / "training.csv"
@@ -35,10 +40,12 @@ class Project:
         self.exported_onnx = build / "export/model.onnx"
         self.metrics = reports / "metrics.json"
         self.class_metrics = reports / "class_metrics.json"
+        self.resolution_metrics = reports / "resolutions.json"
         self.class_plot = reports / "plots/class_ap.json"
         self.precision_recall_plot = reports / "plots/precision_recall.json"
         self.errors = reports / "errors.json"
         self.report = reports / "report.html"
+        self.ablations = reports / "ablations"
         self._predictions = reports / "predictions"
 
         # A queued experiment runs in a temporary copy, and DVC_ROOT then names the original.

@@ -9,9 +9,8 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from yoloforge import console
-from yoloforge.config import Params
 from yoloforge.errors import YoloforgeError, listing
-from yoloforge.params import assign, check_params
+from yoloforge.params import assign
 from yoloforge.yaml_files import parse_yaml
 
 _PACKAGE = Path(__file__).parent
@@ -27,8 +26,8 @@ def template_files() -> list[Path]:
     return [path.relative_to(_TEMPLATE) for p in _PATTERNS for path in sorted(_TEMPLATE.glob(p))]
 
 
-def params_with(settings: dict[str, Any]) -> tuple[str, Params]:
-    """The template's params.yaml with these settings in it, comments kept, and what it means."""
+def params_with(settings: dict[str, Any]) -> tuple[str, Any]:
+    """The template's params.yaml with these settings in it, comments kept, and as plain values."""
     yaml, text = YAML(), io.StringIO()
     yaml.default_flow_style, yaml.width = None, 4096
     yaml.representer.add_representer(
@@ -37,7 +36,7 @@ def params_with(settings: dict[str, Any]) -> tuple[str, Params]:
     document = yaml.load(_TEMPLATE / "params.yaml")
     assign(document, settings)
     yaml.dump(document, text)
-    return text.getvalue(), check_params(parse_yaml(text.getvalue(), "--set"), "--set")
+    return text.getvalue(), parse_yaml(text.getvalue(), "--set")
 
 
 def refuse_to_overwrite(folder: Path) -> None:

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from functools import partial
 
 import joblib
@@ -13,6 +14,7 @@ from yoloforge.cluster.runtime import Share, available, local_ray
 from yoloforge.cluster.trials import run_round
 from yoloforge.cluster.workers import run_on_workers
 from yoloforge.errors import ModelError, ParamsError
+from yoloforge.models.families import FAMILIES
 from yoloforge.training.checkpoint import Checkpoint
 from yoloforge.training.loop import train
 
@@ -62,7 +64,7 @@ class TestOnCpus:
         assert 0 < (3 * cores + 1) * Share.of(3 * cores + 1).cpus <= cores
 
     def test_two_workers_keep_equal_weights_and_learn(self, easy, tmp_path):
-        job = make_job(easy, tmp_path, workers=2, epochs=160)
+        job = replace(make_job(easy, tmp_path, workers=2, epochs=160), validates_each_epoch=False)
 
         def work(device):
             from unittest import mock
@@ -102,6 +104,21 @@ class TestOnCpus:
             assert len(history) == 2 and history[0].box_loss == pytest.approx(
                 first.box_loss, rel=0.01
             )
+
+    def test_case_21_every_model_trains_as_a_trial_with_and_without_aux(self, easy, tmp_path):
+        cards = [
+            small_card(name=name, depth=0.1, width=0.02, aux=aux)
+            for name in FAMILIES
+            for aux in (False, True)
+        ]
+        run_round(jobs := [make_job(easy, tmp_path, card=card, epochs=1) for card in cards])
+        for job in jobs:
+            (epoch,), network = Checkpoint.load(job.checkpoint_path).history, job.best_network()
+            assert epoch.skipped_steps == 0 < epoch.box_loss
+            first = job.first_network()[0]
+            unmoved = [k for k, p in network.named_parameters() if p.equal(first.get_parameter(k))]
+            assert unmoved == [] and (network.aux is not None) == job.card.aux
+            assert not [name for name in network.fused().state_dict() if "aux" in name]
 
 
 @pytest.mark.usefixtures("two_logical_gpus")

@@ -155,3 +155,31 @@ def test_predict_reads_folders_and_videos_and_goes_on_past_a_bad_file(exported, 
     assert cv2.VideoCapture(str(out / "clip.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 3
     for folder in (source, source / "deep", picture(tmp_path / "album/a.jpg").parent):
         assert "overwrite" in run(*command, "--out", folder, ok=False).stderr
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"name": "yolov7-w6", "depth": 0.1},
+        {"name": "yolov2", "depth": 0.1, "darknet_reorg": True},
+        {"backbone": "mobilenetv4_conv_small_050", "depth": 0.1, "anchor_free": True},
+    ],
+    ids=lambda changes: next(iter(changes.values())),
+)
+def test_every_kind_of_model_exports(tmp_path, changes):
+    network = used_network(small_card(resolution=128, aux=True, **changes))
+    images = [blotches(size) for size in SIZES]
+    export(network, images, *(tmp_path / name for name in FILES), opset=18)
+    ours, theirs = (Detector.load(tmp_path / name)(images[0], 0.0001) for name in FILES)
+    assert len(ours) > 0 and ours.scores[:5] == pytest.approx(theirs.scores[:5], abs=1e-3)
+
+
+def test_only_the_safetensors_file_runs_at_another_size(exported):
+    runtime, card = load_runtime(exported / "model.safetensors", resolution=160)
+    assert (
+        card.resolution == 160 and card.anchors == load_runtime(exported / "model.onnx")[1].anchors
+    )
+    assert runtime(np.zeros((1, 3, 160, 160), np.float32))[0].shape == (1, 3 * (400 + 100 + 25), 4)
+    for file, side, message in ((FILES[1], 160, "96 px only"), (FILES[0], 100, "multiples of 32")):
+        with pytest.raises(ModelError, match=message):
+            Detector.load(exported / file, resolution=side)

@@ -1,24 +1,28 @@
 import json
 import sys
-import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from support import run, shared, small_card, used_network
+from safetensors.torch import save_file
+from support import run, small_card, used_network
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from yoloforge.errors import ModelError
+from yoloforge.errors import ModelError, ParamsError
+from yoloforge.files import digest
 from yoloforge.models import card as card_module
-from yoloforge.models.blocks import Foldable
+from yoloforge.models.blocks import Foldable, RepConv
 from yoloforge.models.cost import cost_by_part, cost_of
-from yoloforge.models.families import STRIDES
-from yoloforge.models.head import Grid
-from yoloforge.models.network import Network
+from yoloforge.models.grid import Yolov7Grid
+from yoloforge.models.network import Network, outline
 from yoloforge.models.storage import load_network, save_network
+from yoloforge.models.yolov2 import DarknetReorg
 
-NAMES = ["yolov7-tiny", "yolov7"]
+NAMES = ["yolov7-tiny", "yolov7", "yolov7-e6e", "yolov2"]
+STRIDES = (8, 16, 32)
+MOBILENET = "mobilenetv4_conv_small.e2400_r224_in1k"
 
 
 @pytest.mark.parametrize(
@@ -26,17 +30,96 @@ NAMES = ["yolov7-tiny", "yolov7"]
     [
         ("yolov7-tiny", 6_228_762, 6_219_709, 13.70, 6_020_400),
         ("yolov7", 37_622_682, 36_905_341, 104.51, 37_207_344),
+        ("yolov7-x", 71_347_394, 71_311_741, 189.67, 70_828_568),
+        ("yolov7-w6", 82_312_436, 70_394_300, 359.72, 80_979_104),
+        ("yolov7-e6", 111_898_292, 97_202_940, 514.43, 110_417_120),
+        ("yolov7-d6", 154_709_364, 133_757_052, 701.74, 152_932_512),
+        ("yolov7-e6e", 166_408_884, 151_687_420, 842.18, 164_927_712),
     ],
 )
 def test_published_sizes(name, training, deploy, gflops, with_three_classes):
-    cost = cost_of(small_card(80, name, 640, width=1))
+    has_four_levels = name.endswith(("6", "6e"))
+    card = small_card(80, name, 1280 if has_four_levels else 640, width=1, aux=has_four_levels)
+    cost, three = cost_of(card), outline(replace(card, classes=("",) * 3))
     assert (cost.parameters, cost.deploy_parameters) == (training, deploy)
     assert round(cost.gflops, 2) == gflops
-    assert cost_of(small_card(3, name, 640, width=1)).parameters == with_three_classes
+    assert sum(p.numel() for p in three.parameters()) == with_three_classes
 
 
-def test_parts_add_up_to_what_pytorch_counts():
-    card = small_card(name="yolov7", aux=True)
+def test_yolov2_has_its_published_sizes():
+    *parts, (_, voc) = cost_by_part(small_card(20, "yolov2", 416, width=1)).items()
+    assert (voc.parameters, voc.deploy_parameters) == (50_655_389, 50_645_053)
+    assert round(voc.gflops, 2) == 29.36
+    assert sum(cost.parameters for name, cost in parts if "backbone" in name) == 19_817_376
+    assert cost_of(small_card(80, "yolov2", 416, width=1)).parameters == 50_962_889
+
+
+@pytest.mark.parametrize(
+    ("scaling", "deploy", "published_gflops"),
+    [
+        ({"compound": 0.67, "width": 1}, 47_045_245, 125.5),
+        ({"compound": 0.67, "width": 1.25}, 73_356_765, 195.5),
+        ({"compound": 0.67, "width": 1, "depth": 2}, 69_285_757, 187.6),
+        ({"width": 1}, 71_311_741, 189.9),
+    ],
+)
+def test_the_papers_scaled_variants(scaling, deploy, published_gflops):
+    """The paper's GFLOPs lie a little above a count of convolutions, as for the seven models."""
+    cost = cost_of(small_card(80, "yolov7-x", 640, **scaling))
+    assert cost.deploy_parameters == deploy
+    assert 0.997 * published_gflops < cost.gflops < published_gflops
+
+
+def test_e_elan_makes_e6_into_e6e():
+    assert (
+        small_card(name="yolov7-e6", e_elan=True).blueprint
+        == small_card(name="yolov7-e6e").blueprint
+    )
+
+
+@pytest.mark.parametrize("partial_aux", [True, False])
+def test_partial_aux_trains_only_the_second_group(partial_aux):
+    network = Network(small_card(e_elan=True, aux=True, partial_aux=partial_aux))
+    network(torch.rand(2, 3, 64, 64)).aux.sum().backward()
+    finest = network.neck.top_down[-1].elan
+    assert finest.second.merge.conv.weight.grad is not None
+    assert (finest.first.merge.conv.weight.grad is None) == partial_aux
+
+
+def test_rep_conv_has_an_identity_only_where_no_join_bypasses_it():
+    def identities(**changes):
+        modules = outline(small_card(name="yolov7", width=1, **changes)).named_modules()
+        return {name: m.identity is not None for name, m in modules if isinstance(m, RepConv)}
+
+    assert identities() == {f"lead.widen.{level}": False for level in range(3)}
+    assert identities(rep_conv="nowhere") == {}
+    everywhere = identities(rep_conv="everywhere")
+    assert sum("chain" in name for name in everywhere) == 8 * 4
+    with_identity = [name for name, has_one in everywhere.items() if has_one]
+    assert with_identity == ["backbone.stem.2", "neck.spp.before.0", "neck.spp.after.1"]
+
+
+def test_darknets_reorg():
+    flat = DarknetReorg()(torch.arange(64.0).view(1, 4, 4, 4)).flatten()
+    assert flat[:8].tolist() == [0, 2, 4, 6, 16, 18, 20, 22] and flat[16::16].tolist() == [1, 8, 9]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("resnet18.a1_in1", "did you mean resnet18.a1_in1k"),
+        ("hf-hub:someone/model", "no pretrained model"),
+        ("vit_tiny_patch16_224", "choose a convolutional model"),
+    ],
+)
+def test_a_backbone_that_cannot_serve_is_refused(name, message):
+    with pytest.raises(ParamsError, match=message):
+        outline(small_card(backbone=name))
+
+
+@pytest.mark.parametrize("changes", [{"name": "yolov7"}, {"backbone": MOBILENET}])
+def test_parts_add_up_to_what_pytorch_counts(changes):
+    card = small_card(aux=True, **changes)
     *parts, total = cost_by_part(card).values()
     with FlopCounterMode(display=False) as counter:
         Network(card).fused()(torch.zeros(1, 3, 64, 64))
@@ -49,30 +132,9 @@ def test_parts_add_up_to_what_pytorch_counts():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_outputs_equal_the_official_networks(name):
-    """Parameter counts cannot see a wrong join order or tap. Outputs can."""
-    oracle = json.loads(shared("oracles/architectures.json").read_text())[name]
-
-    def value(key, shape):
-        u = np.random.RandomState(zlib.crc32(key.encode())).uniform(-1, 1, shape)
-        if key.endswith("weight") and len(shape) == 4:
-            return u * np.sqrt(oracle["gain"] / np.prod(shape[1:]))
-        return 1 + 0.2 * u if key.endswith(("weight", "running_var")) or ".im." in key else 0.1 * u
-
-    network = Network(small_card(2, name, width=1)).eval()
-    ours = [(k, t) for k, t in network.state_dict().items() if "num_batches" not in k]
-    ours.sort(key=lambda pair: (pair[0].endswith("scale"), pair[0].endswith("shift")))
-    for (_, tensor), (key, shape) in zip(ours, oracle["tensors"].items(), strict=True):
-        tensor.copy_(torch.tensor(value(key, shape)).view_as(tensor))
-    images = torch.tensor(np.random.RandomState(0).uniform(0, 1, (1, 3, 64, 128))).float()
-    expected = torch.cat([torch.tensor(level).flatten() for level in oracle["outputs"]])
-    torch.testing.assert_close(network(images).lead.flatten(), expected, rtol=0, atol=1e-4)
-
-
-@pytest.mark.parametrize("name", NAMES)
 def test_depth_and_width_change_the_network(name):
     def convolutions(**shape):
-        modules = Network(small_card(name=name, **shape)).modules()
+        modules = outline(small_card(name=name, **shape)).modules()
         return [m.out_channels for m in modules if isinstance(m, nn.Conv2d)]
 
     shallow, plain, deep = (convolutions(depth=depth) for depth in (0.5, 1, 1.5))
@@ -81,11 +143,21 @@ def test_depth_and_width_change_the_network(name):
     assert len(wide) == len(plain) and max(wide) == 4 * max(plain)
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("classes", [1, 2, 80])
-def test_case_29_fusing_keeps_predictions(name, classes):
-    network = used_network(small_card(classes, name, aux=True, depth=1.5, width=0.2))
-    images = torch.rand(2, 3, 64, 96)
+@pytest.mark.parametrize(
+    ("classes", "changes"),
+    [
+        *((classes, {"name": name}) for name in NAMES[:2] for classes in (1, 2, 80)),
+        (2, {"name": "yolov7-e6e", "depth": 0.3}),
+        (2, {"name": "yolov7", "rep_conv": "everywhere", "depth": 0.5}),
+        (2, {"name": "yolov2", "rep_conv": "everywhere", "implicit": True, "depth": 0.5}),
+        (2, {"anchor_free": True}),
+    ],
+)
+def test_case_29_fusing_keeps_predictions(classes, changes):
+    network = used_network(
+        small_card(classes, **{"aux": True, "depth": 1.5, "width": 0.2} | changes)
+    )
+    images = torch.rand(2, 3, 64, 128)
     fused = network.fused()
     torch.testing.assert_close(fused(images).lead, network(images).lead, rtol=1e-4, atol=1e-4)
     assert torch.equal(fused.fused()(images).lead, fused(images).lead)
@@ -104,7 +176,7 @@ def test_decoding_follows_the_formula():
                 x, y = (2 * tx - 0.5 + column) * stride, (2 * ty - 0.5 + row) * stride
                 w, h = 4 * tw**2 * anchor_w, 4 * th**2 * anchor_h
                 expected.append([x - w / 2, y - h / 2, x + w / 2, y + h / 2])
-    boxes = Grid(anchors, STRIDES, height=64, width=96).boxes(logits)
+    boxes = Yolov7Grid(anchors, STRIDES, height=64, width=96).boxes(logits)
     torch.testing.assert_close(boxes, torch.tensor(expected), rtol=1e-5, atol=1e-4)
 
 
@@ -124,13 +196,29 @@ def test_case_32_a_model_file_stands_alone(tmp_path, fused):
     card = json.loads(
         run(sys.executable, "-c", script, tmp_path / "model.safetensors", cwd="/").stdout
     )
-    assert (card["format"], card["resolution"], len(card["classes"])) == (1, 64, 3)
+    assert (card["format"], card["resolution"], len(card["classes"])) == (2, 64, 3)
     assert np.array_equal(card["anchors"], network.card.anchors)
 
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(card_module, "FORMAT", 2)
+        patch.setattr(card_module, "FORMAT", 3)
         save_network(Network(small_card()), tmp_path / "model.safetensors")
     with pytest.raises(ModelError, match="upgrade yoloforge"):
         load_network(tmp_path / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), [("yolov7-tiny", "9932139e42607a97"), ("yolov7", "928e77f2b91cd008")]
+)
+def test_a_file_of_format_1_still_opens(tmp_path, name, layout):
+    """`layout` is the hash of the tensors' names and shapes, as format 1 was written."""
+    network = used_network(small_card(name=name, aux=True, width=0.2))
+    tensors = network.state_dict()
+    assert digest({key: tensor.shape for key, tensor in tensors.items()}) == layout
+    fields = ("name", "depth", "width", "resolution", "classes", "anchors", "aux", "fused")
+    card = {field: getattr(network.card, field) for field in (*fields, "max_detections")}
+    save_file(
+        tensors, tmp_path / "old.safetensors", {"yoloforge": json.dumps(card | {"format": 1})}
+    )
+    assert load_network(tmp_path / "old.safetensors").card == network.card

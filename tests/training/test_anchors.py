@@ -3,14 +3,14 @@ import pytest
 import torch
 from support import coco_document, ingest, picture, small_card, write
 
+from yoloforge.config import AnchorParams, ModelParams, Params
 from yoloforge.data.store import Split
-from yoloforge.models.card import anchors_at
 from yoloforge.models.families import FAMILIES
 from yoloforge.models.network import Decoded, Network
 from yoloforge.models.storage import load_network, save_network
-from yoloforge.training.anchors import box_sizes, fit_anchors, fitness
+from yoloforge.training.anchors import anchors_for, box_sizes, choose_anchors, fit_anchors, fitness
 
-STOCK = FAMILIES["yolov7-tiny"].stock_anchors
+STOCK = FAMILIES["yolov7-tiny"].anchors
 
 
 def test_clusters_are_found():
@@ -51,7 +51,7 @@ def test_fewer_distinct_boxes_than_anchors(sizes):
 def test_case_10_anchors_grow_with_the_stride(tmp_path):
     """Divided by their strides, anchors of 20 to 40 px would seem to shrink."""
     sizes = torch.tensor(np.random.default_rng(0).uniform(20, 40, (300, 2)))
-    anchors = anchors_at(640, fit_anchors(sizes, STOCK, 50, 0)["refined"].anchors)
+    anchors = fit_anchors(sizes, STOCK, 50, 0)["refined"].anchors
     network = Network(small_card(anchors=anchors)).fused()
     for output in network.lead.head.outputs:
         output.weight.data.zero_(), output.bias.data.zero_()  # so each box is its anchor
@@ -71,3 +71,28 @@ def test_case_4_a_crowd_is_no_anchor_sample(tmp_path):
         write(tmp_path / "source" / f"{split}.json", document)
     split = Split(ingest(tmp_path / "source", tmp_path / "dataset"), "train")
     assert box_sizes(split).tolist() == [[40, 20]]
+
+
+def chosen(sizes, name="yolov7-tiny", method=None, start=None):
+    params = Params(
+        model=ModelParams(name=name), anchors=AnchorParams(method=method, generations=30)
+    )
+    return choose_anchors(torch.tensor(sizes), params, start)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("yolov2", (1, 5, 2)), ("yolov7-w6", (4, 3, 2))])
+def test_each_method_gives_the_anchors_that_the_model_takes(name, shape):
+    sizes, family = np.random.default_rng(0).lognormal(4, 0.5, (200, 2)), FAMILIES[name]
+    stock, clustered, refined = (
+        np.array(anchors_for(chosen(sizes, name, method), family.resolution, None))
+        for method in ("stock", "k-means", None)
+    )
+    assert stock == pytest.approx(np.array(family.anchors), abs=0.002)
+    assert clustered.shape == refined.shape == shape and not np.allclose(clustered, refined)
+
+
+def test_a_trained_head_keeps_its_anchors_unless_they_cannot_reach_the_boxes():
+    start, sizes = small_card(resolution=128), np.random.default_rng(0).uniform(80, 300, (50, 2))
+    assert anchors_for(chosen(sizes, start=start), 192, start) == start.anchors
+    assert chosen(sizes / 20, start=start)["method"] == "refined"
+    assert chosen(sizes, method="k-means", start=start)["method"] == "k-means"

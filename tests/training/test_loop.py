@@ -3,8 +3,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import CPU, easy_dataset, ingest, make_job
+from support import CPU, HEADS, PAIRINGS, easy_dataset, ingest, make_job, small_card
 
+from yoloforge.config import AugmentParams, LossParams
 from yoloforge.data.audit import audit
 from yoloforge.data.store import Split
 from yoloforge.data.writing import write_dataset
@@ -15,18 +16,52 @@ from yoloforge.evaluation.scoring import score
 from yoloforge.models.storage import save_network
 from yoloforge.training.checkpoint import Checkpoint, Epoch
 from yoloforge.training.loop import train
+from yoloforge.training.validation import Validator
 
 
 def epochs_of(job, until=None, device=CPU):
     return [progress.epoch for progress in train(job, device, until) if progress.epoch]
 
 
-def test_case_14_eight_images_at_batch_32_are_learnt(tmp_path):
+@pytest.fixture
+def eight(tmp_path):
+    """Eight easy images, which are also the val split."""
     source = easy_dataset(tmp_path / "source", {"train": 8})
     for kind in ("images", "labels"):
         for split in ("val", "test"):
             shutil.copytree(source / kind / "train", source / kind / split)
-    job = make_job(ingest(source, tmp_path / "dataset"), tmp_path, batch=32, epochs=300)
+    return ingest(source, tmp_path / "dataset")
+
+
+@pytest.mark.parametrize(("head", "assigner"), PAIRINGS)
+def test_every_head_and_assigner_learns(eight, tmp_path, head, assigner):
+    job = make_job(
+        eight,
+        tmp_path,
+        card=small_card(depth=0.5, **HEADS[head]),
+        epochs=500 if (head, assigner) == ("yolov7", "best-anchor") else 160,  # one slot a box
+        loss=LossParams(assigner=assigner),
+        augment=AugmentParams(mosaic=0, mixup=0, zoom=0, shift=0, flip=0),
+    )
+    *_, before_last, last = epochs_of(replace(job, validates_each_epoch=False))
+    assert before_last.val_ap50 is None and last.val_ap50 > 0.9
+
+
+def test_multi_scale_training_learns_sizes_that_plain_training_does_not(eight, tmp_path):
+    def ap50_by_size(multi_scale):
+        augment = AugmentParams(mosaic=0, mixup=0, zoom=0, shift=0, multi_scale=multi_scale)
+        card = small_card(depth=0.5, resolution=96, anchor_free=True)
+        job = make_job(eight, tmp_path, card=card, epochs=200, augment=augment)
+        epochs_of(job := replace(job, validates_each_epoch=False))
+        return [
+            Validator(job.split("val"), s, tmp_path, 8)(job.best_network())[1] for s in (64, 128)
+        ]
+
+    assert min(ap50_by_size(0.34)) > 0.9 > min(ap50_by_size(0))
+
+
+def test_case_14_eight_images_at_batch_32_are_learnt(eight, tmp_path):
+    job = replace(make_job(eight, tmp_path, batch=32, epochs=300), validates_each_epoch=False)
     assert job.sampler.steps == 300
     epochs_of(job)
 
@@ -48,7 +83,8 @@ def test_case_14_eight_images_at_batch_32_are_learnt(tmp_path):
 def test_a_resumed_run_ends_with_the_same_bytes(easy, tmp_path, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    straight, resumed = (make_job(easy, tmp_path / name, epochs=4) for name in "ab")
+    params = {"epochs": 8, "augment": AugmentParams(multi_scale=0.5)}
+    straight, resumed = (make_job(easy, tmp_path / name, **params) for name in "ab")
     whole = epochs_of(straight, None, torch.device(device))
     assert [
         e for until in (1, None) for e in epochs_of(resumed, until, torch.device(device))

@@ -3,26 +3,16 @@ import math
 
 import pytest
 import torch
-from support import shared, small_card
+from support import HEADS, PAIRINGS, pad, random_targets, shared, small_card, terms_of
 
 from yoloforge.boxes import complete_iou, iou
 from yoloforge.config import LossParams
-from yoloforge.models.head import Grid
-from yoloforge.models.network import Logits, Network, grid_of
-from yoloforge.training.assign import ASSIGNERS, nominate, simota
-from yoloforge.training.augment import Targets
-from yoloforge.training.loss import Loss
-
-
-def pad(boxes, classes, ignored=None):
-    """Per-image lists -> targets, with spare room that holds junk."""
-    room = max(map(len, boxes)) + 2
-    return Targets(
-        boxes=torch.tensor([[*b, *[[3.0, 5, 40, 30]] * (room - len(b))] for b in boxes]),
-        classes=torch.tensor([[*c, *[0] * (room - len(c))] for c in classes]),
-        real=torch.tensor([[i < len(b) for i in range(room)] for b in boxes]),
-        ignored=torch.zeros(len(boxes), 1, 4) if ignored is None else torch.tensor(ignored),
-    )
+from yoloforge.models.grid import Yolov7Grid, grid_of
+from yoloforge.models.network import Logits, Network
+from yoloforge.training.assignment.with_anchors import nominate
+from yoloforge.training.losses.base import Gains
+from yoloforge.training.losses.choice import loss_for
+from yoloforge.training.losses.yolov7 import Yolov7Loss
 
 
 class Case:
@@ -33,7 +23,7 @@ class Case:
         self.tolerance = {"rel": oracle["tolerance"]["rtol"], "abs": oracle["tolerance"]["atol"]}
         self.data = case = oracle["cases"][index]
         side = case["image_size"]
-        self.grid = Grid(case["anchors_px"], case["strides"], side, side)
+        self.grid = Yolov7Grid(case["anchors_px"], case["strides"], side, side)
         self.indices = [
             [n for n, target in enumerate(case["targets"]) if target[0] == image]
             for image in range(case["batch"])
@@ -54,17 +44,9 @@ class Case:
         return torch.cat(flat, 1).requires_grad_()
 
     def loss(self, assigner):
-        gains = self.data["gains"]
-        params = LossParams(
-            assigner=assigner,
-            per_level=True,
-            box=gains["box"],
-            objectness=gains["obj"],
-            classes=gains["cls"],
-            aux=self.data["aux_weight"],
-            label_smoothing=self.data["label_smoothing"],
-        )
-        return Loss(self.grid, params)
+        given = self.data["gains"]
+        gains = Gains(given["box"], given["obj"], given["cls"], self.data["aux_weight"])
+        return Yolov7Loss(self.grid, assigner, gains, True, self.data["label_smoothing"])
 
     def rows(self, matches):
         places = [
@@ -81,7 +63,7 @@ class Case:
         return sorted(found)
 
     def check(self, name, loss, logits, targets):
-        expected, terms = self.data[name], loss(logits, targets)
+        expected, terms = self.data[name], terms_of(loss, logits, targets)
         wanted = [expected[key] for key in ("box", "obj", "cls")]
         assert terms.tolist() == pytest.approx(wanted, **self.tolerance)
         (terms.sum() * self.data["batch"]).backward()
@@ -139,74 +121,109 @@ def test_complete_iou():
     assert complete_iou(a, b).item() == pytest.approx(0.2887807, abs=1e-6)
 
 
-def plain_simota(grid, logits, boxes, classes, candidates, top):
-    """For one image: {slot: box}."""
-    predicted, bids = grid.boxes(logits), {}
-    beliefs = (logits[:, 5:].sigmoid() * logits[:, 4:5].sigmoid()).sqrt().tolist()
-    for box, slots in enumerate(candidates):
-        overlaps = {slot: iou(boxes[box], predicted[slot]).item() for slot in slots}
-        costs = {
-            slot: -3 * math.log(overlaps[slot] + 1e-8)
-            - sum(math.log(p if k == classes[box] else 1 - p) for k, p in enumerate(beliefs[slot]))
-            for slot in slots
-        }
-        earned = max(1, int(sum(sorted(overlaps.values())[-top:])))
-        for slot in sorted(slots, key=costs.get)[:earned]:
-            bids.setdefault(slot, []).append((costs[slot], box))
-    return {slot: min(offers)[1] for slot, offers in bids.items()}
+def pairs_of(matches):
+    """For each image, {slot: position in the matches}."""
+    return [
+        {slots[pair].item(): pair for pair in positive.nonzero().flatten().tolist()}
+        for slots, positive in zip(matches.slots, matches.positive, strict=True)
+    ]
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_the_default_assigner_agrees_with_a_plain_loop(seed):
-    torch.manual_seed(seed)
-    coarse, top = (True, 20) if seed % 2 else (False, 10)
-    grid = Grid(small_card().anchors, (8, 16, 32), height=64, width=96)
-    corner = torch.rand(3, 9, 2) * torch.tensor([56, 24])
-    boxes = torch.cat([corner, corner + 4 + 36 * torch.rand(3, 9, 2)], -1)
-    classes = torch.randint(3, (3, 9))
-    boxes[:, 1], classes[:, 1] = boxes[:, 0], classes[:, 0]  # an exact tie
-    targets = Targets(boxes, classes, torch.rand(3, 9) < 0.85, torch.zeros(3, 1, 4))
-    logits = torch.randn(3, len(grid.level), 8)
+@pytest.mark.parametrize("warming_up", [0.0, 1.0])
+@pytest.mark.parametrize("seed", range(2))
+def test_the_region_loss_has_the_gradients_that_darknet_writes(seed, warming_up):
+    card, targets = small_card(3, "yolov2", 128), random_targets(seed, (128, 128))
+    loss, anchors = loss_for(card, LossParams()), card.anchors[0]
+    logits = (0.5 * torch.randn(3, 5 * 16, 8)).requires_grad_()
+    terms_of(loss, Logits(logits, None), targets, warming_up).sum().backward()
 
-    matches = simota(grid, logits, targets, coarse=coarse, top=top)
-    slots, valid = nominate(grid, targets, coarse=coarse, rescue=True)
-    for image in range(3):
-        own = [row[mask].tolist() for row, mask in zip(slots[image], valid[image], strict=True)]
-        wanted = plain_simota(grid, logits[image], boxes[image], classes[image], own, top)
-        pairs = torch.stack([matches.slots[image], matches.boxes[image]], 1)[
-            matches.positive[image]
-        ]
-        assert sorted(map(tuple, pairs.tolist())) == sorted(wanted.items())
+    matches, spared = loss.assign(Logits(logits, None), targets).lead, 0
+    for image, owned in enumerate(pairs_of(matches)):
+        for slot, raw in enumerate(logits[image].detach()):
+            (anchor_w, anchor_h), (row, column) = anchors[slot // 16], divmod(slot % 16, 4)
+            sx, sy, _, _, objectness = raw[:5].sigmoid().tolist()
+            x, y, tw, th = 32 * (column + sx), 32 * (row + sy), raw[2].item(), raw[3].item()
+            w, h = min(anchor_w * math.exp(tw), 256), min(anchor_h * math.exp(th), 256)
+            predicted = torch.tensor([x - w / 2, y - h / 2, x + w / 2, y + h / 2])
+            if slot in owned:
+                index = matches.boxes[image, owned[slot]]
+                x1, y1, x2, y2 = (box := targets.boxes[image, index]).tolist()
+                scale = 2 - (x2 - x1) * (y2 - y1) / 128**2
+                aim = [(x1 + x2) / 64 - column, (y1 + y2) / 64 - row]
+                aim += [math.log((x2 - x1) / anchor_w), math.log((y2 - y1) / anchor_h)]
+                error = 5 * (objectness - iou(predicted, box).item())
+                classes = raw[5:].softmax(0) - torch.eye(3)[targets.classes[image, index]]
+            else:
+                scale, aim, classes = 0.01 * warming_up, [0.5, 0.5, 0, 0], torch.zeros(3)
+                near = (iou(predicted, targets.boxes[image, targets.real[image]]) > 0.6).any()
+                error, spared = 0 if near else objectness, spared + near
+            slopes = sx * (1 - sx), sy * (1 - sy), 1, 1
+            wanted = [
+                scale * (v - a) * s for v, a, s in zip((sx, sy, tw, th), aim, slopes, strict=True)
+            ]
+            wanted += [error * objectness * (1 - objectness), *classes.tolist()]
+            assert (3 * logits.grad[image, slot]).tolist() == pytest.approx(wanted, abs=1e-5)
+    assert spared or seed
 
 
-def test_a_box_that_fits_no_anchor_is_still_learnt():
-    grid, targets = grid_of(small_card()), pad([[[2.0, 30, 62, 30.5]]], [[0]])
-    assert not nominate(grid, targets, coarse=False).valid.any()
-    logits = torch.zeros(1, len(grid.level), 7)
-    assert simota(grid, logits, targets, coarse=False, top=10).positive.sum() == 1
+@pytest.mark.parametrize("assigner", ["task-aligned", "fcos"])
+def test_the_anchor_free_loss_agrees_with_a_plain_loop(assigner):
+    loss = loss_for(small_card(3, anchor_free=True), LossParams(assigner=assigner))
+    targets, grid = random_targets(0, (64, 64)), loss.grid
+    logits = torch.randn(3, len(grid.level), 67)
+    logits[..., :64] -= 0.5 * torch.arange(16).tile(4)
+    matches, box, classes, total = loss.assign(Logits(logits, None), targets).lead, 0, 0, 0
+    for image, owned in enumerate(pairs_of(matches)):
+        for slot, (column, row, stride) in enumerate(grid.priors[:, :3].tolist()):
+            raw, wanted = logits[image, slot], torch.zeros(3)
+            if slot in owned:
+                index, x, y = matches.boxes[image, owned[slot]], column + 0.5, row + 0.5
+                shares = raw[:64].view(4, 16).softmax(1)
+                left, top, right, bottom = (shares @ torch.arange(16.0)).tolist()
+                predicted = stride * torch.tensor([x - left, y - top, x + right, y + bottom])
+                x1, y1, x2, y2 = ((true := targets.boxes[image, index]) / stride).tolist()
+                aim = (
+                    iou(predicted, true) if assigner == "fcos" else matches.aims[image, owned[slot]]
+                )
+                spread = 0
+                for share, cells in zip(shares, (x - x1, y - y1, x2 - x, y2 - y), strict=True):
+                    below, part = divmod(min(max(cells, 0), 14.99), 1)
+                    spread -= (1 - part) * share[int(below)].log() + part * share[
+                        int(below) + 1
+                    ].log()
+                box += aim * (7.5 * (1 - complete_iou(predicted, true)) + 1.5 * spread / 4)
+                wanted[targets.classes[image, index]], total = aim, total + aim
+            p = raw[64:].sigmoid()
+            classes -= 0.5 * (wanted * p.log() + (1 - wanted) * (1 - p).log()).sum()
+    assert total > 1
+    assert terms_of(loss, Logits(logits, None), targets).tolist() == pytest.approx(
+        [float(box / total), 0, float(classes / total)], rel=1e-4
+    )
 
 
-@pytest.mark.parametrize("assigner", ASSIGNERS)
+@pytest.mark.parametrize(("head", "assigner"), PAIRINGS)
 @pytest.mark.parametrize("classes", [1, 3])
-def test_case_6_a_batch_with_no_objects(assigner, classes):
-    network = Network(small_card(classes, aux=True))
-    loss = Loss(grid_of(network.card), LossParams(assigner=assigner))
-    box, objectness, _ = terms = loss(network(torch.rand(2, 3, 64, 64)), pad([[], []], [[], []]))
+def test_case_6_a_batch_with_no_objects(head, assigner, classes):
+    network = Network(small_card(classes, aux=True, **HEADS[head]))
+    loss = loss_for(network.card, LossParams(assigner=assigner))
+    terms = terms_of(loss, network(torch.rand(2, 3, 64, 64)), pad([[], []], [[], []]))
     terms.sum().backward()
-    assert box == 0 and 0 < objectness < math.inf
+    assert terms[0] == 0 and 0 < terms.sum() < math.inf
     assert all(p.grad is not None and p.grad.isfinite().all() for p in network.parameters())
 
 
-def test_case_4_an_ignored_region_is_not_background():
-    grid = Grid(small_card().anchors, (8, 16, 32), height=64, width=96)
+@pytest.mark.parametrize("head", HEADS)
+def test_case_4_an_ignored_region_is_not_background(head):
+    card = small_card(resolution=96, **HEADS[head])
+    grid, loss = grid_of(card), loss_for(card, LossParams())
     targets = pad([[[4.0, 4, 20, 28]]], [[1]], ignored=[[[0.0, 0, 64, 32]]])
-    logits = torch.zeros(1, len(grid.level), 7, requires_grad=True)
-    loss = Loss(grid, LossParams())
-    loss(Logits(logits, None), targets).sum().backward()
+    fields, is_there = (66, 64) if card.anchor_free else (7, 4)
+    logits = torch.zeros(1, len(grid.level), fields, requires_grad=True)
+    terms_of(loss, Logits(logits, None), targets).sum().backward()
 
     column, row, stride = grid.priors[:, :3].T
     trained = (column * stride >= 64) | (row * stride >= 32)
     matches = loss.assign(Logits(logits, None), targets).lead
     assert not trained[matches.slots[matches.positive]].any()
     trained[matches.slots[matches.positive]] = True  # an object in a crowd is still an object
-    assert torch.equal(logits.grad[0, :, 4] != 0, trained)
+    assert torch.equal(logits.grad[0, :, is_there] != 0, trained)

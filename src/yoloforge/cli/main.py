@@ -68,9 +68,37 @@ def summary(
     as_json: AsJson = False,
 ) -> None:
     """Show a model's layers, size and cost."""
-    from yoloforge.cli import summary
+    from yoloforge.cli import models
 
-    summary.summarise(name, classes, settings or [], as_json)
+    models.summarise(name, classes, settings or [], as_json)
+
+
+@app.command("import")
+def import_weights(
+    weights: Annotated[Path, typer.Argument(help="A YOLOv7 .pt or a YOLOv2 .weights file.")],
+    out: Annotated[Path, typer.Argument(help="The .safetensors or .onnx file to write.")],
+    resolution: Annotated[
+        int | None, typer.Option(metavar="S", help="The input's side, if not the published one.")
+    ] = None,
+    names: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The classes' names, one to a line.")
+    ] = None,
+    cfg: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Darknet's .cfg file, for its anchors.")
+    ] = None,
+) -> None:
+    """Convert official YOLOv7 or Darknet weights, for `predict`."""
+    from yoloforge.cli import models
+
+    models.import_weights(weights, out, resolution, names, cfg)
+
+
+@app.command()
+def ablate(file: Annotated[Path, typer.Argument(help="YAML that names the variants.")]) -> None:
+    """Compare variants of this project, over several seeds."""
+    from yoloforge.cli import ablate
+
+    ablate.ablate(file)
 
 
 @app.command()
@@ -88,6 +116,9 @@ def predict(
     confidence: Annotated[
         float, typer.Option(min=0, max=1, help="The lowest score to keep.")
     ] = 0.25,
+    resolution: Annotated[
+        int | None, typer.Option(metavar="S", help="Another input side, for a .safetensors model.")
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write drawn copies and detections.json.")
     ] = None,
@@ -96,7 +127,7 @@ def predict(
     """Detect objects with an exported model."""
     from yoloforge.cli import results
 
-    results.predict(model, sources, confidence, out, as_json)
+    results.predict(model, sources, confidence, resolution, out, as_json)
 
 
 @app.command()

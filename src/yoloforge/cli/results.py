@@ -27,9 +27,14 @@ def score_files(labels: Path, detections: Path, as_json: bool) -> None:
 
 
 def predict(
-    model: Path, sources: list[Path], confidence: float, out: Path | None, as_json: bool
+    model: Path,
+    sources: list[Path],
+    confidence: float,
+    resolution: int | None,
+    out: Path | None,
+    as_json: bool,
 ) -> None:
-    detector, media = Detector.load(model), find_media(sources, out)
+    detector, media = Detector.load(model, resolution), find_media(sources, out)
     results: list[dict[str, Any]] = []
     failures = []
     for path, name in console.track(media.items(), "Detecting", len(media)):

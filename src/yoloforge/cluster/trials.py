@@ -1,16 +1,18 @@
 """One round of the search on Ray Tune. A trial is a plain function on one device."""
 
 import tempfile
+import time
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from ray import tune
 
 from yoloforge import console
 from yoloforge.cluster.runtime import Share, available
 from yoloforge.training.checkpoint import Checkpoint
+from yoloforge.training.devices import best_device
 from yoloforge.training.loop import Job, train
+from yoloforge.training.timing import record_seconds
 
 
 class _ShowProgress(tune.Callback):
@@ -24,11 +26,15 @@ class _ShowProgress(tune.Callback):
         self._meter.show(sum(trial.last_result.get("epoch", 0) for trial in trials))
 
 
-def run_round(jobs: Sequence[Job], until_epoch: int) -> None:
-    """Trains each job up to an epoch, but for those whose checkpoints are already there."""
+def run_round(jobs: Sequence[Job], until_epoch: int | None = None) -> None:
+    """Trains each job up to an epoch, or to its end, but for those that are already there."""
     cpus, gpus = available()
     share = Share.of(min(len(jobs), gpus or cpus))  # the same whether or not the round was resumed
-    jobs = [job for job in jobs if len(Checkpoint.load(job.checkpoint_path).history) < until_epoch]
+
+    def last_epoch(job: Job) -> int:
+        return until_epoch or job.params.epochs
+
+    jobs = [j for j in jobs if len(Checkpoint.load(j.checkpoint_path).history) < last_epoch(j)]
     if not jobs:
         return
     for job in jobs:
@@ -36,15 +42,17 @@ def run_round(jobs: Sequence[Job], until_epoch: int) -> None:
 
     def trial(config: dict[str, int]) -> None:
         share.claim_threads()
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        for progress in train(jobs[config["job"]], device, until_epoch):
-            if progress.epoch:
-                tune.report({"epoch": progress.epoch.epoch, "ap": progress.epoch.val_ap})
+        job, clock = jobs[config["job"]], None
+        for progress in train(job, best_device(), until_epoch):
+            clock = clock or time.process_time()  # once the libraries have loaded
+            if epoch := progress.epoch:
+                began, clock = clock, time.process_time()
+                record_seconds(job.checkpoint_path, epoch.epoch, clock - began)
+                tune.report({"epoch": epoch.epoch, "ap": epoch.val_ap})
 
-    title = f"Training {len(jobs)} trials to epoch {until_epoch}"
     with (
         tempfile.TemporaryDirectory() as scratch,
-        console.Meter(title, len(jobs) * until_epoch) as meter,
+        console.Meter(f"Training {len(jobs)} trials, epoch", sum(map(last_epoch, jobs))) as meter,
     ):
         results = tune.Tuner(
             tune.with_resources(trial, share.resources),

@@ -22,9 +22,12 @@ class Detector:
         self._runtime, self.card = runtime, card
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Detector":
-        """Takes model.onnx or model.safetensors. Neither needs any other file."""
-        return cls(*load_runtime(Path(path)))
+    def load(cls, path: str | os.PathLike[str], resolution: int | None = None) -> "Detector":
+        """Takes model.onnx or model.safetensors. Neither needs any other file.
+
+        The second can also run at another `resolution` than its own.
+        """
+        return cls(*load_runtime(Path(path), resolution))
 
     def __call__(self, image: ImageLike, confidence: float = 0.25) -> Detections:
         """Takes a path, a PIL image, or a uint8 RGB array of shape [height, width, 3]."""

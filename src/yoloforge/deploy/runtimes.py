@@ -1,12 +1,14 @@
 """Either exported file as one kind of function: a batch of inputs -> boxes and scores."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+from yoloforge.conflicts import size_faults
 from yoloforge.errors import ModelError
 from yoloforge.models.card import Card
 
@@ -20,16 +22,18 @@ def as_input(pixels: NDArray[np.uint8]) -> Array:
     return pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C") / np.float32(255)
 
 
-def load_runtime(path: Path) -> tuple[Runtime, Card]:
+def load_runtime(path: Path, resolution: int | None = None) -> tuple[Runtime, Card]:
     loaders = {".onnx": _load_onnx, ".safetensors": _load_torch}
     if not path.is_file():
         raise ModelError(f"{path}: no such file; `dvc repro` writes models to build/export/")
     if path.suffix.lower() not in loaders:
-        raise ModelError(f"{path}: a model is a .onnx or .safetensors file from build/export/")
-    return loaders[path.suffix.lower()](path)
+        raise ModelError(
+            f"{path}: a model is a .onnx or .safetensors file; `yoloforge import` converts others"
+        )
+    return loaders[path.suffix.lower()](path, resolution)
 
 
-def _load_onnx(path: Path) -> tuple[Runtime, Card]:
+def _load_onnx(path: Path, resolution: int | None) -> tuple[Runtime, Card]:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     try:
@@ -41,21 +45,28 @@ def _load_onnx(path: Path) -> tuple[Runtime, Card]:
         boxes, scores = session.run(["boxes", "scores"], {"images": images})
         return boxes, scores
 
-    return run, Card.from_metadata(session.get_modelmeta().custom_metadata_map, path)
+    card = Card.from_metadata(session.get_modelmeta().custom_metadata_map, path)
+    if resolution not in (None, card.resolution):
+        raise ModelError(f"{path}: takes {card.resolution} px only; use the .safetensors file")
+    return run, card
 
 
-def _load_torch(path: Path) -> tuple[Runtime, Card]:
+def _load_torch(path: Path, resolution: int | None) -> tuple[Runtime, Card]:
     # Imported here, so that running an ONNX model does not load PyTorch.
     import torch
 
     from yoloforge.models.network import Decoded
     from yoloforge.models.storage import load_network
 
-    model = Decoded(load_network(path))
+    network = load_network(path).fused()
+    card = network.card if resolution is None else replace(network.card, resolution=resolution)
+    if faults := size_faults("resolution", card, card.resolution):
+        raise ModelError(f"{path}: {faults[0]}")
+    model = Decoded(network, card.resolution)
 
     @torch.no_grad()
     def run(images: Array) -> tuple[Array, Array]:
         boxes, scores = model(torch.from_numpy(images))
         return boxes.numpy(), scores.numpy()
 
-    return run, model.network.card
+    return run, card

@@ -65,11 +65,13 @@ def select(
     slots, classes = slots[surest], classes[surest]
     found, belief = frame.to_original(boxes[slots]), scores[slots, classes]
 
-    # A box that lies wholly in the padding has been clipped to nothing.
-    found_xywh = np.hstack([found[:, :2], found[:, 2:] - found[:, :2]]).astype(float)
-    (solid,) = np.nonzero(found_xywh[:, 2:].min(1) > 0)
+    # A box that lies wholly in the padding has been clipped to nothing. The others are compared
+    # unclipped, as in the official YOLOv7.
+    (solid,) = np.nonzero((found[:, 2:] > found[:, :2]).all(1))
+    whole = boxes[slots[solid]].astype(float)
+    whole_xywh = np.hstack([whole[:, :2], whole[:, 2:] - whole[:, :2]])
     kept = cv2.dnn.NMSBoxesBatched(
-        found_xywh[solid].tolist(), belief[solid].tolist(), classes[solid].tolist(), 0, NMS_IOU
+        whole_xywh.tolist(), belief[solid].tolist(), classes[solid].tolist(), 0, NMS_IOU
     )
     rows = solid[np.array(kept, int)][: card.max_detections]
     return Detections(found[rows], belief[rows], [card.classes[k] for k in classes[rows]])

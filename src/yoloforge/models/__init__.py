@@ -1,1 +1,1 @@
-"""The YOLOv7 networks: their blocks, sizes, folding and files."""
+"""The networks: their blocks, sizes, folding and files."""

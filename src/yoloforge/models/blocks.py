@@ -1,15 +1,16 @@
-"""The blocks of YOLOv7 (Wang, Bochkovskiy and Liao, 2022). Maps are [batch, channel, y, x]."""
+"""The blocks that the networks are built from. Maps are [batch, channel, y, x].
+
+Each block declares its layers in the order of the official files, which the importers rely on.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from yoloforge.models.families import ElanPlan
-
-Activation = Callable[[], nn.Module]
+from yoloforge.models.families import ActivationName, ElanPlan
 
 
 class Foldable(nn.Module, ABC):
@@ -28,64 +29,93 @@ def conv_with(like: nn.Conv2d, weight: Tensor, bias: Tensor) -> nn.Conv2d:
     return conv
 
 
+def gain_and_bias(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
+    """In eval mode, batch norm multiplies each channel by the one and adds the other."""
+    gain = norm.weight / (norm.get_buffer("running_var") + norm.eps).sqrt()
+    return gain, norm.bias - gain * norm.get_buffer("running_mean")
+
+
 class Conv(Foldable):
     """Convolution, batch norm, activation."""
 
-    def __init__(self, inputs: int, out: int, size: int, act: Activation, stride: int = 1) -> None:
+    def __init__(
+        self, inputs: int, out: int, size: int, stride: int, eps: float, act: nn.Module
+    ) -> None:
         super().__init__()
         self.conv = nn.Conv2d(inputs, out, size, stride, padding=size // 2, bias=False)
-        self.norm = nn.BatchNorm2d(out, eps=1e-3)
-        self.act = act()
+        self.norm = nn.BatchNorm2d(out, eps)
+        self.act = act
 
     def forward(self, x: Tensor) -> Tensor:
         return self.act(self.norm(self.conv(x)))
 
     def kernel_and_bias(self) -> tuple[Tensor, Tensor]:
         """The convolution that equals this one followed by its batch norm."""
-        mean, variance = self.norm.get_buffer("running_mean"), self.norm.get_buffer("running_var")
-        gain = self.norm.weight / (variance + self.norm.eps).sqrt()
-        return self.conv.weight * gain[:, None, None, None], self.norm.bias - gain * mean
+        gain, bias = gain_and_bias(self.norm)
+        return self.conv.weight * gain[:, None, None, None], bias
 
     def folded(self) -> nn.Module:
         return nn.Sequential(conv_with(self.conv, *self.kernel_and_bias()), self.act)
 
 
 class RepConv(Foldable):
-    """A 3x3 and a 1x1 branch that fold into one 3x3.
+    """A 3x3, a 1x1 and perhaps an identity branch, which fold into one 3x3 (Ding et al., 2021)."""
 
-    It has no identity branch: YOLOv7 uses it only where the width doubles.
-    """
-
-    def __init__(self, inputs: int, out: int, act: Activation) -> None:
+    def __init__(self, inputs: int, out: int, eps: float, act: nn.Module, identity: bool) -> None:
         super().__init__()
-        self.dense = Conv(inputs, out, 3, nn.Identity)
-        self.point = Conv(inputs, out, 1, nn.Identity)
-        self.act = act()
+        self.dense = Conv(inputs, out, 3, 1, eps, nn.Identity())
+        self.point = Conv(inputs, out, 1, 1, eps, nn.Identity())
+        self.identity = nn.BatchNorm2d(out, eps) if identity else None
+        self.act = act
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.act(self.dense(x) + self.point(x))
+        branches = self.dense(x) + self.point(x)
+        return self.act(branches if self.identity is None else branches + self.identity(x))
 
     def folded(self) -> nn.Module:
         dense, dense_bias = self.dense.kernel_and_bias()
         point, point_bias = self.point.kernel_and_bias()
+        if self.identity is not None:
+            gain, bias = gain_and_bias(self.identity)
+            point, point_bias = point + gain.diag()[..., None, None], point_bias + bias
         kernel = dense + F.pad(point, (1, 1, 1, 1))
         return nn.Sequential(conv_with(self.dense.conv, kernel, dense_bias + point_bias), self.act)
+
+
+@dataclass(frozen=True)
+class Kit:
+    """Makes convolution layers in one network's manner."""
+
+    activation: ActivationName
+    norm_eps: float
+    rep_conv: bool
+
+    def conv(
+        self, inputs: int, out: int, size: int, stride: int = 1, *, bypassed: bool = False
+    ) -> nn.Module:
+        """`bypassed` says that a join already carries the layer's input past it.
+
+        YOLOv7's planned re-parameterisation gives such a layer no identity branch.
+        """
+        act = nn.SiLU() if self.activation == "silu" else nn.LeakyReLU(0.1, inplace=True)
+        if self.rep_conv and (size, stride) == (3, 1):
+            return RepConv(inputs, out, self.norm_eps, act, inputs == out and not bypassed)
+        return Conv(inputs, out, size, stride, self.norm_eps, act)
 
 
 class Elan(nn.Module):
     """A chain of 3x3 convolutions whose taps are joined with the chain's input and a bypass."""
 
-    def __init__(self, inputs: int, plan: ElanPlan, act: Activation) -> None:
+    def __init__(self, inputs: int, plan: ElanPlan, kit: Kit) -> None:
         super().__init__()
         self.tap_every = plan.tap_every
-        self.bypass = Conv(inputs, plan.entry, 1, act)
-        self.entry = Conv(inputs, plan.entry, 1, act)
+        self.bypass = kit.conv(inputs, plan.entry, 1)
+        self.entry = kit.conv(inputs, plan.entry, 1)
         self.chain = nn.ModuleList(
-            Conv(plan.chain if link else plan.entry, plan.chain, 3, act)
+            kit.conv(plan.chain if link else plan.entry, plan.chain, 3, bypassed=True)
             for link in range(plan.length)
         )
-        joined = 2 * plan.entry + plan.chain * plan.length // plan.tap_every
-        self.merge = Conv(joined, plan.out, 1, act)
+        self.merge = kit.conv(plan.joined, plan.out, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         links = [self.entry(x)]
@@ -95,17 +125,47 @@ class Elan(nn.Module):
         return self.merge(torch.cat([*deepest_first, self.bypass(x)], 1))
 
 
+class ExtendedElan(nn.Module):
+    """E-ELAN with two groups, written out as the sum of two ELANs."""
+
+    def __init__(self, inputs: int, plan: ElanPlan, kit: Kit) -> None:
+        super().__init__()
+        self.first, self.second = Elan(inputs, plan, kit), Elan(inputs, plan, kit)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.first(x) + self.second(x)
+
+
 class PoolAndConv(nn.Module):
     """Halves the map in two ways, by strided convolution and by max-pool, and joins them."""
 
-    def __init__(self, inputs: int, out: int, act: Activation) -> None:
+    def __init__(self, inputs: int, out: int, kit: Kit) -> None:
         super().__init__()
         half = out // 2
-        self.pooled = nn.Sequential(nn.MaxPool2d(2), Conv(inputs, half, 1, act))
-        self.strided = nn.Sequential(Conv(inputs, half, 1, act), Conv(half, half, 3, act, stride=2))
+        self.pooled = nn.Sequential(nn.MaxPool2d(2), kit.conv(inputs, half, 1))
+        self.strided = nn.Sequential(kit.conv(inputs, half, 1), kit.conv(half, half, 3, 2))
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([self.strided(x), self.pooled(x)], 1)
+
+
+class PoolAndWideConv(nn.Module):
+    """`PoolAndConv` with a strided side that starts as wide as its input (DownC)."""
+
+    def __init__(self, inputs: int, out: int, kit: Kit) -> None:
+        super().__init__()
+        self.strided = nn.Sequential(kit.conv(inputs, inputs, 1), kit.conv(inputs, out // 2, 3, 2))
+        self.pooled = nn.Sequential(nn.MaxPool2d(2), kit.conv(inputs, out // 2, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([self.strided(x), self.pooled(x)], 1)
+
+
+class SpaceToDepth(nn.Module):
+    """Moves each 2x2 patch into the channels, column by column, unlike `pixel_unshuffle`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x[..., row::2, column::2] for column in (0, 1) for row in (0, 1)], 1)
 
 
 def _pyramid(x: Tensor) -> list[Tensor]:
@@ -119,12 +179,12 @@ def _pyramid(x: Tensor) -> list[Tensor]:
 class TinySpp(nn.Module):
     """Spatial pyramid pooling beside a bypass, from 1x1 convolutions only."""
 
-    def __init__(self, inputs: int, out: int, act: Activation) -> None:
+    def __init__(self, inputs: int, out: int, kit: Kit) -> None:
         super().__init__()
-        self.bypass = Conv(inputs, out, 1, act)
-        self.before = Conv(inputs, out, 1, act)
-        self.after = Conv(4 * out, out, 1, act)
-        self.merge = Conv(2 * out, out, 1, act)
+        self.bypass = kit.conv(inputs, out, 1)
+        self.before = kit.conv(inputs, out, 1)
+        self.after = kit.conv(4 * out, out, 1)
+        self.merge = kit.conv(2 * out, out, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         pooled = self.after(torch.cat(_pyramid(self.before(x))[::-1], 1))
@@ -134,13 +194,13 @@ class TinySpp(nn.Module):
 class CspSpp(nn.Module):
     """Spatial pyramid pooling beside a bypass, with 3x3 convolutions around it (SPPCSPC)."""
 
-    def __init__(self, inputs: int, out: int, act: Activation) -> None:
+    def __init__(self, inputs: int, out: int, kit: Kit) -> None:
         super().__init__()
-        self.entry = Conv(inputs, out, 1, act)
-        self.bypass = Conv(inputs, out, 1, act)
-        self.before = nn.Sequential(Conv(out, out, 3, act), Conv(out, out, 1, act))
-        self.after = nn.Sequential(Conv(4 * out, out, 1, act), Conv(out, out, 3, act))
-        self.merge = Conv(2 * out, out, 1, act)
+        self.entry = kit.conv(inputs, out, 1)
+        self.bypass = kit.conv(inputs, out, 1)
+        self.before = nn.Sequential(kit.conv(out, out, 3), kit.conv(out, out, 1))
+        self.after = nn.Sequential(kit.conv(4 * out, out, 1), kit.conv(out, out, 3))
+        self.merge = kit.conv(2 * out, out, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         pooled = self.after(torch.cat(_pyramid(self.before(self.entry(x))), 1))

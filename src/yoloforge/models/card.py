@@ -2,33 +2,49 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
-from yoloforge.config import ModelName
+from yoloforge.config import Design
 from yoloforge.errors import ModelError
-from yoloforge.models.families import FAMILIES, STOCK_RESOLUTION, Anchors, Blueprint
+from yoloforge.models.families import FAMILIES, ActivationName, Anchors, Blueprint, Yolov7
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has fewer fields, and reads as their defaults."""
 _KEY = "yoloforge"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Card:
-    name: ModelName
-    depth: float
-    width: float
-    resolution: int
+class Card(Design):
     classes: tuple[str, ...]
+    """There are none in the file of a backbone alone."""
     anchors: Anchors
-    """In pixels of the input."""
-    aux: bool = False
+    """In pixels of the input. The anchor-free head has none."""
+    activation: ActivationName | None = None
+    darknet_reorg: bool = False
+    """Whether YOLOv2's passthrough shuffles as Darknet's does, which weights from Darknet need."""
     fused: bool = False
     max_detections: int = 300
 
+    @classmethod
+    def of(cls, design: Design, classes: tuple[str, ...], anchors: Anchors) -> "Card":
+        settings = {field.name: getattr(design, field.name) for field in fields(Design)}
+        return cls(**settings, classes=classes, anchors=() if design.anchor_free else anchors)
+
+    @property
+    def switches(self) -> dict[str, Any]:
+        """Where the network departs from the published one, or says outright that it does not."""
+        names = ("activation", "e_elan", "implicit", "rep_conv")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
     @property
     def blueprint(self) -> Blueprint:
-        return FAMILIES[self.name].scaled(self.depth, self.width)
+        plan = FAMILIES[self.name].blueprint
+        if isinstance(plan, Yolov7):
+            plan = plan.compounded(self.compound)
+        switches = {name: value for name, value in self.switches.items() if hasattr(plan, name)}
+        return replace(plan.scaled(self.depth, self.width), **switches)
 
     def to_metadata(self) -> dict[str, str]:
         # One key only: safetensors writes several in a random order.
@@ -38,17 +54,9 @@ class Card:
     def from_metadata(cls, metadata: Mapping[str, str] | None, path: Path) -> "Card":
         if not metadata or _KEY not in metadata:
             raise ModelError(f"{path}: not a yoloforge model; use a file from build/export/")
-        fields = json.loads(metadata[_KEY])
-        if (found := fields.pop("format")) > FORMAT:
+        values = json.loads(metadata[_KEY])
+        if (found := values.pop("format")) > FORMAT:
             raise ModelError(f"{path}: model format {found} is too new; upgrade yoloforge")
-        fields["classes"] = tuple(fields["classes"])
-        fields["anchors"] = tuple(tuple(map(tuple, level)) for level in fields["anchors"])
-        return cls(**fields)
-
-
-def anchors_at(resolution: int, anchors: Anchors) -> Anchors:
-    """Rescales anchors that were made for an input of `STOCK_RESOLUTION`."""
-    scale = resolution / STOCK_RESOLUTION
-    return tuple(
-        tuple((round(w * scale, 3), round(h * scale, 3)) for w, h in level) for level in anchors
-    )
+        values["classes"] = tuple(values["classes"])
+        values["anchors"] = tuple(tuple(map(tuple, level)) for level in values["anchors"])
+        return cls(**values)

@@ -1,12 +1,13 @@
 """A model's size and arithmetic, counted without allocating it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from yoloforge.models.card import Card
-from yoloforge.models.network import Network
+from yoloforge.models.network import Network, outline
 
 
 @dataclass(frozen=True)
@@ -14,13 +15,12 @@ class Cost:
     parameters: int
     deploy_parameters: int
     gflops: float
-    """Twice the multiply-adds of the deployed model's convolutions, for one image."""
+    """Twice the multiply-adds of the deployed model's weighted layers, for one image."""
 
 
 def cost_by_part(card: Card) -> dict[str, Cost]:
     """The cost of each block, by its name in the network, and then of the "total"."""
-    with torch.device("meta"):
-        network = Network(card)
+    network = outline(card)
     fused = network.fused()
     flops: dict[nn.Module, int] = {}
 
@@ -28,7 +28,7 @@ def cost_by_part(card: Card) -> dict[str, Cost]:
         flops[conv] = 2 * output.numel() * conv.get_parameter("weight")[0].numel()
 
     for module in fused.modules():
-        if isinstance(module, nn.Conv2d):
+        if isinstance(module, nn.Conv2d | nn.Linear):
             module.register_forward_hook(count)
     fused(torch.empty(1, 3, card.resolution, card.resolution, device="meta"))
 
@@ -40,13 +40,21 @@ def cost_by_part(card: Card) -> dict[str, Cost]:
             gflops=sum(flops.get(module, 0) for module in deployed.modules()) / 1e9,
         )
 
-    names = []
-    for section_name, section in network.named_children():
-        for part_name, part in section.named_children():
-            name = f"{section_name}.{part_name}"
-            is_list = isinstance(part, nn.ModuleList)
-            names += [f"{name}.{i}" for i, _ in part.named_children()] if is_list else [name]
-    return {name: measure(name) for name in names} | {"total": measure("")}
+    return {name: measure(name) for name in parts_of(network)} | {"total": measure("")}
+
+
+def parts_of(network: Network) -> list[str]:
+    """The names of its blocks, such as `backbone.stages.2`, in order."""
+
+    def within(module: nn.Module, prefix: str) -> Iterator[str]:
+        for name, part in module.named_children():
+            is_whole_timm_model = f"{prefix}{name}" == "backbone.model"
+            if not prefix or is_whole_timm_model or isinstance(part, nn.ModuleList):
+                yield from within(part, f"{prefix}{name}.")
+            elif list(part.parameters()):
+                yield prefix + name
+
+    return list(within(network, ""))
 
 
 def cost_of(card: Card) -> Cost:

@@ -1,8 +1,4 @@
-"""The anchor head, and the grid of slots that gives its outputs a meaning.
-
-A slot is one anchor at one cell of one level. Slots are ordered by level (finest first), anchor,
-row and column. Each holds x, y, w, h, objectness and one logit per class.
-"""
+"""The heads: one map for each level -> logits [batch, slot, field], as `grid` lays them out."""
 
 import math
 from collections.abc import Sequence
@@ -10,22 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from yoloforge.models.blocks import Foldable, conv_with
-from yoloforge.models.families import STOCK_RESOLUTION, Anchors
-
-BOX, OBJECTNESS, CLASSES = slice(0, 4), 4, slice(5, None)
-
-MIN_FIT = 1 / 4
-"""A decoded side is at most four times its anchor's, so a box that fits worse is out of reach."""
-
-
-def _output_conv(inputs: int, anchors: int, classes: int, stride: int) -> nn.Conv2d:
-    """Starts at the priors: eight objects in an image, and classes about equally likely."""
-    conv = nn.Conv2d(inputs, anchors * (5 + classes), 1)
-    bias = conv.get_parameter("bias").data.view(anchors, -1)
-    bias[:, OBJECTNESS] += math.log(8 / (STOCK_RESOLUTION / stride) ** 2)
-    bias[:, CLASSES] += math.log(0.6 / (classes - 0.99))
-    return conv
+from yoloforge.models.blocks import Foldable, Kit, conv_with
+from yoloforge.models.card import Card
+from yoloforge.models.families import scale_width
+from yoloforge.models.grid import BINS, CLASSES, OBJECTNESS
 
 
 class Implicit(Foldable):
@@ -46,22 +30,29 @@ class Implicit(Foldable):
         return conv_with(self.conv, weight * self.scale[:, None, None, None], bias * self.scale)
 
 
-class Head(nn.Module):
-    """One map for each level -> logits [batch, slot, 5 + classes]."""
+def _output(inputs: int, prior: Tensor, implicit: bool) -> nn.Module:
+    conv = nn.Conv2d(inputs, len(prior), 1)
+    conv.get_parameter("bias").data += prior
+    return Implicit(conv) if implicit else conv
 
-    def __init__(
-        self,
-        widths: Sequence[int],
-        strides: Sequence[int],
-        anchors: int,
-        classes: int,
-        *,
-        implicit: bool,
-    ) -> None:
+
+def _log_share(objects: float, stride: int) -> float:
+    """Of the cells that hold an object. As published, it is for 640 px whatever the input."""
+    return math.log(objects / (640 / stride) ** 2)
+
+
+class AnchorHead(nn.Module):
+    """A 1x1 convolution for each level. It starts by expecting eight objects, of any class."""
+
+    def __init__(self, widths: Sequence[int], card: Card, implicit: bool) -> None:
         super().__init__()
-        self.anchors = anchors
-        convs = [_output_conv(w, anchors, classes, s) for w, s in zip(widths, strides, strict=True)]
-        self.outputs = nn.ModuleList(map(Implicit, convs) if implicit else convs)
+        self.anchors, classes = len(card.anchors[0]), len(card.classes)
+        self.outputs = nn.ModuleList()
+        for width, stride in zip(widths, card.blueprint.strides, strict=True):
+            prior = torch.zeros(self.anchors, 5 + classes)
+            prior[:, OBJECTNESS] = _log_share(8, stride)
+            prior[:, CLASSES] = math.log(0.6 / (classes - 0.99))
+            self.outputs.append(_output(width, prior.flatten(), implicit))
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         levels = []
@@ -71,55 +62,33 @@ class Head(nn.Module):
         return torch.cat(levels, 1)
 
 
-class Grid(nn.Module):
-    """Where each slot lies, for one input size."""
+class AnchorFreeHead(nn.Module):
+    """On each level, a tower for the box's sides and another for its class.
 
-    anchors_wh: Tensor
-    """[level, anchor, 2], in pixels."""
-    strides: Tensor
-    """[level]"""
-    cells_wh: Tensor
-    """[level, 2]: columns and rows."""
-    first_slot: Tensor
-    """[level, anchor]: the slot of the top left cell."""
-    level: Tensor
-    """[slot]"""
-    priors: Tensor
-    """[slot, 5]: column, row, stride, anchor width and anchor height."""
+    The implicit vectors go around each tower's last layer, since only there do they fold exactly.
+    """
 
-    def __init__(self, anchors: Anchors, strides: Sequence[int], height: int, width: int) -> None:
+    def __init__(self, widths: Sequence[int], card: Card, implicit: bool, kit: Kit) -> None:
         super().__init__()
-        self.levels = [(stride, height // stride, width // stride) for stride in strides]
-        """Stride, rows and columns of each level, as plain numbers."""
-        planes = []  # one for each anchor of each level
-        for (stride, rows, columns), level in zip(self.levels, anchors, strict=True):
-            cells_xy = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1)
-            for anchor_wh in level:
-                shared = torch.tensor([stride, *anchor_wh], dtype=torch.float32)
-                planes.append(torch.cat([cells_xy, shared.expand(len(cells_xy), 3)], 1))
-        slots = torch.tensor([len(plane) for plane in planes])
-        buffers = {
-            "anchors_wh": torch.tensor(anchors, dtype=torch.float32),
-            "strides": torch.tensor(strides, dtype=torch.float32),
-            "cells_wh": torch.tensor([(columns, rows) for _, rows, columns in self.levels]),
-            "first_slot": (slots.cumsum(0) - slots).view(len(strides), -1),
-            "level": torch.repeat_interleave(slots.view(len(strides), -1).sum(1)),
-            "priors": torch.cat(planes),
-        }
-        for name, tensor in buffers.items():
-            self.register_buffer(name, tensor, persistent=False)
+        classes = len(card.classes)
+        for_box = max(widths[0] // 4, 16)
+        for_class = max(widths[0], scale_width(classes + scale_width(60, card.width), 1))
 
-    def boxes(self, logits: Tensor, slots: Tensor | None = None) -> Tensor:
-        """Decodes the logits [..., field] of all slots, or of the given ones, to boxes [..., 4]."""
-        priors = self.priors if slots is None else self.priors[slots]
-        cell_xy, stride, anchor_wh = priors.split([2, 1, 2], -1)
-        offset_xy, growth_wh = (2 * logits[..., BOX].sigmoid()).split(2, -1)
-        centre_xy = (cell_xy + offset_xy - 0.5) * stride
-        half_wh = growth_wh.square() * anchor_wh / 2
-        return torch.cat([centre_xy - half_wh, centre_xy + half_wh], -1)
+        def tower(inputs: int, width: int) -> nn.Sequential:
+            return nn.Sequential(kit.conv(inputs, width, 3), kit.conv(width, width, 3))
 
+        nearer_is_likelier = -0.4 * torch.arange(BINS).tile(4)  # boxes start four cells wide
+        self.sides = nn.ModuleList(
+            tower(width, for_box).append(_output(for_box, nearer_is_likelier, implicit))
+            for width in widths
+        )
+        self.class_towers = nn.ModuleList(tower(width, for_class) for width in widths)
+        self.outputs = nn.ModuleList(
+            _output(for_class, torch.full([classes], _log_share(5 / classes, stride)), implicit)
+            for stride in card.blueprint.strides
+        )
 
-def class_scores(logits: Tensor) -> Tensor:
-    """[..., field] -> [..., class]. A lone class's logit is never trained, so it is not used."""
-    objectness, classes = logits[..., OBJECTNESS, None].sigmoid(), logits[..., CLASSES]
-    return objectness if classes.shape[-1] == 1 else objectness * classes.sigmoid()
+    def forward(self, maps: Sequence[Tensor]) -> Tensor:
+        parts = zip(self.sides, self.class_towers, self.outputs, maps, strict=True)
+        levels = [torch.cat([sides(x), output(tower(x))], 1) for sides, tower, output, x in parts]
+        return torch.cat([level.flatten(2).mT for level in levels], 1)

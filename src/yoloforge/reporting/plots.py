@@ -7,6 +7,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, ScalarFormatter
 from numpy.typing import NDArray
 
@@ -22,6 +23,7 @@ _STYLE = matplotlib.rc_context(
     }
 )
 _MOST_POINTS = 5000
+_VERDICT_COLOURS = {"better": "#0f9d76", "within noise": "#7b8794", "worse": "#d9480f"}
 
 
 def _png(figure: Figure) -> bytes:
@@ -78,4 +80,33 @@ def training_plot(rows: Sequence[Mapping[str, str]]) -> bytes:
         axes.set(title=title, xlabel="epoch", ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.legend()
+    return _png(figure)
+
+
+@_STYLE
+def ablation_plot(rows: Sequence[Mapping[str, Any]]) -> bytes:
+    """The variants of an ablation's JSON: AP, its difference from the baseline, and cost."""
+    figure = Figure((10.5, 1.3 + 0.3 * len(rows)), layout="constrained")
+    scores, gaps, times, flops = figure.subplots(1, 4, sharey=True, width_ratios=(3, 3, 1.4, 1.4))
+    for place, row in enumerate(rows):
+        ap, colour = row["ap"], _VERDICT_COLOURS.get(row["ap"].get("verdict"), "#1c4fd8")
+        scores.errorbar(ap["mean"], place, xerr=ap["margin"], fmt="o", color=colour, markersize=4)
+        scores.plot(ap["by_seed"], [place] * len(ap["by_seed"]), "|", color="black", alpha=0.5)
+        if gap := ap.get("difference"):
+            gaps.errorbar(
+                gap["mean"], place, xerr=gap["margin"], fmt="o", color=colour, markersize=4
+            )
+    scores.axvline(rows[0]["ap"]["mean"], color="#1c4fd8", linewidth=0.8)
+    gaps.axvline(0, color="#1c4fd8", linewidth=0.8)
+    for axes, key, style in ((times, "seconds", "%.0f"), (flops, "gflops", "%.2g")):
+        bars = axes.barh(range(len(rows)), [row[key] for row in rows], 0.6, color="#c5ccd3")
+        axes.bar_label(bars, fmt=style, padding=2, fontsize=8)
+        axes.margins(x=0.25)
+    scores.set_yticks(range(len(rows)), [row["name"] for row in rows], parse_math=False)
+    scores.set(title="Val AP: each seed, and a 95% interval", ylim=(len(rows) - 0.5, -0.5))
+    gaps.set(title="Difference from the baseline")
+    times.set(title="Training, CPU s")
+    flops.set(title="GFLOPs")
+    keys = [Line2D([], [], color=c, marker="o", label=name) for name, c in _VERDICT_COLOURS.items()]
+    figure.legend(handles=keys, loc="outside lower center", ncols=3)
     return _png(figure)

@@ -35,6 +35,11 @@ def render_report(project: Project) -> str:
     template = pages.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
     return template.render(
         model=read_json(project.run)["params"]["model.name"],
+        source=read_json(project.start_source)["source"],
+        pretraining=read_json(project.pretrain_phases),
+        anchor_free=read_json(project.run)["params"]["model.anchor_free"],
+        anchor_method=read_json(project.anchors)["method"],
+        by_side=read_json(project.resolution_metrics),
         shape=read_json(project.best_trial),
         metrics=read_json(project.metrics),
         class_metrics=read_json(project.class_metrics),

@@ -12,13 +12,16 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 
+from yoloforge.config import Params
 from yoloforge.files import digest, read_json
+from yoloforge.params import flatten
 from yoloforge.project import Project
 from yoloforge.reporting.serving import LOOPBACK, serving
 
@@ -80,30 +83,43 @@ class Run:
     def set_tag(self, name: str, value: str) -> None:
         self._client.set_tag(self.id, name, value)
 
-    def log_trial(self, trial: Mapping[str, Any]) -> None:
-        """One entry of trials.json, as a child run."""
-        child = Run(
-            self._client,
-            self._experiment,
-            f"{self._key}-{trial['trial']}",
-            name=f"trial {trial['trial']}",
-            params={name: trial[name] for name in ("depth", "width", "resolution")},
-            tags={"mlflow.parentRunId": self.id, "status": trial["status"]},
-        )
-        child.log_curves(trial["history"])
-        child.log_results({name: trial[name] for name in ("gflops", "parameters")})
+    def log_child(
+        self,
+        name: str,
+        *,
+        params: Mapping[str, object],
+        tags: Mapping[str, str],
+        curves: Sequence[Values],
+        results: Values,
+    ) -> None:
+        """A trial, as a finished run under this one."""
+        key, tags = f"{self._key}-{digest(name)}", {"mlflow.parentRunId": self.id, **tags}
+        child = Run(self._client, self._experiment, key, name=name, params=params, tags=tags)
+        child.log_curves(curves)
+        child.log_results(results)
         self._client.set_terminated(child.id)
 
 
+def describe_settings(params: Params) -> dict[str, Any]:
+    """Those that training depends on, by dotted name. A path is cut to its last part."""
+    sections = ("seed", "model", "anchors", "search", "pretrain", "train")
+    settings = dict(flatten({name: asdict(params)[name] for name in sections}))
+    for key in ("model.weights", "pretrain.source"):
+        settings[key] = settings[key] and Path(settings[key]).name
+    return settings
+
+
 @contextmanager
-def tracked(project: Project) -> Iterator[Run]:
-    """The run that the train stage described. Its status follows that of the block."""
-    client, description = _client(project), read_json(project.run)
+def tracked(
+    project: Project, description: Mapping[str, Any] | None = None, name: str | None = None
+) -> Iterator[Run]:
+    """By default the run that the train stage described. Its status follows that of the block."""
+    client, description = _client(project), description or read_json(project.run)
     run = Run(
         client,
         _experiment(client, project),
         description["key"],
-        name=os.environ.get("DVC_EXP_NAME"),
+        name=name or os.environ.get("DVC_EXP_NAME"),
         params=description["params"],
         tags={"dataset_hash": description["dataset_hash"], **_git_tags()},
     )

@@ -1,30 +1,27 @@
 """The training boxes -> anchors."""
 
-from dataclasses import asdict
-
 from yoloforge import console
 from yoloforge.data.store import Split
 from yoloforge.files import write_bytes, write_json
-from yoloforge.models.families import FAMILIES, STOCK_RESOLUTION
+from yoloforge.models.storage import read_card
 from yoloforge.project import Project
 from yoloforge.reporting.plots import anchors_plot
-from yoloforge.training.anchors import box_sizes, fit_anchors
-
-FORMAT = 1
+from yoloforge.training.anchors import box_sizes, choose_anchors, has_trained_anchors
 
 
 def run(project: Project) -> None:
     params, sizes_wh = project.params, box_sizes(Split(project.dataset, "train"))
-    stock = FAMILIES[params.model.name].stock_anchors
-    sets = fit_anchors(sizes_wh, stock, params.anchors.generations, params.seed)
-    document = {
-        "format": FORMAT,
-        "resolution": STOCK_RESOLUTION,
-        "anchors": sets["refined"].anchors,
-        "sets": {name: asdict(rated) for name, rated in sets.items()},
-    }
+    start = read_card(project.start_weights) if params.model.is_pretrained else None
+    document = choose_anchors(sizes_wh, params, start)
     write_json(project.anchors, document)
     write_bytes(project.anchors_plot, anchors_plot(sizes_wh.numpy(), document))
-    rows = [(name, rated.mean_iou, rated.best_possible_recall) for name, rated in sets.items()]
+    if params.model.anchor_free:
+        console.say(f"The head has no anchors. Box sizes are plotted in {project.anchors_plot}.")
+        return
+    sets = document["sets"].items()
+    rows = [(name, rated["mean_iou"], rated["best_possible_recall"]) for name, rated in sets]
     console.table(["anchors", "mean IoU", "best possible recall"], rows)
-    console.say(f"Training uses the refined anchors. They are plotted in {project.anchors_plot}.")
+    if has_trained_anchors(start):
+        console.say("The stock anchors are those that model.weights was trained with.")
+    used = f"Training uses the {document['method']} anchors."
+    console.say(f"{used} They are plotted in {project.anchors_plot}.")

@@ -3,12 +3,14 @@
 from typing import Any
 
 from yoloforge import console
+from yoloforge.config import input_sides
 from yoloforge.data.records import HELD_OUT
 from yoloforge.data.store import Split
 from yoloforge.deploy.detector import Detector
 from yoloforge.evaluation.detections import SCORING_CONFIDENCE
 from yoloforge.evaluation.scoring import Scored, Scores, score
 from yoloforge.files import write_json
+from yoloforge.models.card import Card
 from yoloforge.project import Project
 from yoloforge.reporting.tracking import Run, metric_names, tracked
 
@@ -26,14 +28,31 @@ def run(project: Project) -> None:
     write_json(project.metrics, {name: result.scores for name, result in scored.items()})
     write_json(project.class_metrics, {name: result.by_class for name, result in scored.items()})
     _write_plots(project, scored["test"])
+    by_side = _score_at_other_sizes(project, detector.card)
+    write_json(project.resolution_metrics, by_side)
     with tracked(project) as run:
         _log(run, scored)
+        for side, splits in by_side.items():
+            run.log_results({f"{name}/ap_at_{side}_px": s["ap"] for name, s in splits.items()})
         run.set_tag("test_hash", Split(project.dataset, "test").digest)
         run.log_files(project.metrics, project.class_metrics)
 
     columns = ("ap", "ap50", "ap75", "ar100")
     rows = [(name, *(result.scores[c] for c in columns)) for name, result in scored.items()]
+    for side, splits in by_side.items():
+        rows += [(f"{name} at {side} px", *(s[c] for c in columns)) for name, s in splits.items()]
     console.table(["split", *map(str.upper, columns)], rows)
+
+
+def _score_at_other_sizes(project: Project, card: Card) -> dict[int, dict[str, Scores]]:
+    """Those asked for, and the smallest and largest that the model was trained at."""
+    trained = input_sides(card, project.params.train.augment.multi_scale)
+    sides = {*project.params.evaluate.resolutions, trained[0], trained[-1]} - {card.resolution}
+    splits, by_side = [Split(project.dataset, name) for name in HELD_OUT], {}
+    for side in sorted(sides):
+        detector = Detector.load(project.exported_weights, resolution=side)
+        by_side[side] = {s.name: score(s.coco, _predict(detector, s)).scores for s in splits}
+    return by_side
 
 
 def _predict(detector: Detector, split: Split) -> list[dict[str, Any]]:

@@ -1,13 +1,31 @@
 """Runs before every `dvc repro`: checks the params, and writes what the other stages depend on."""
 
 from yoloforge.files import write_json
-from yoloforge.fingerprints import code_fingerprint, data_fingerprint
+from yoloforge.fingerprints import (
+    code_fingerprint,
+    data_fingerprint,
+    pretrain_fingerprint,
+    weights_fingerprint,
+)
 from yoloforge.project import Project
 
-STAGES = ("ingest", "anchors", "search", "train", "export", "evaluate", "inspect")
+STAGES = (
+    "start",
+    "ingest",
+    "anchors",
+    "search",
+    "pretrain",
+    "train",
+    "export",
+    "evaluate",
+    "inspect",
+)
 
 
 def run(project: Project) -> None:
-    write_json(project.fingerprint("data"), data_fingerprint(project.params.data))
+    params = project.params
+    write_json(project.fingerprint("data"), data_fingerprint(params.data))
+    write_json(project.fingerprint("weights"), weights_fingerprint(params.model, project.build))
+    write_json(project.fingerprint("pretrain_data"), pretrain_fingerprint(params.pretrain))
     for stage in STAGES:
         write_json(project.fingerprint(stage), code_fingerprint(f"yoloforge.stages.{stage}"))

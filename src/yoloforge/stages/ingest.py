@@ -6,7 +6,7 @@ from pathlib import Path
 from yoloforge import console
 from yoloforge.data.audit import Audit, audit
 from yoloforge.data.writing import write_dataset
-from yoloforge.errors import listing
+from yoloforge.errors import few, listing
 from yoloforge.files import write_json
 from yoloforge.project import Project
 
@@ -24,8 +24,7 @@ def run(project: Project) -> None:
 def show(result: Audit) -> None:
     summary = result.summary()
     classes = summary["classes"]
-    named = ", ".join(classes[:12]) + (", ..." if len(classes) > 12 else "")
-    console.say(f"Format: {result.format}. Classes ({len(classes)}): {named}")
+    console.say(f"Format: {result.format}. Classes ({len(classes)}): {few(classes)}")
     rows = [(name, *counts.values()) for name, counts in summary["splits"].items()]
     console.table(["split", "images", "boxes"], rows)
     by_kind = defaultdict(list)

@@ -1,38 +1,69 @@
-"""Training jobs made from a project's files, for `search` and `train`."""
+"""Training jobs made from a project's settings, for `search`, `pretrain`, `train` and `ablate`."""
 
-from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
-from yoloforge.config import Shape, TrainParams
+from yoloforge.config import Params, Shape
 from yoloforge.data.store import Split
 from yoloforge.files import file_digest, read_json
-from yoloforge.models.card import Card, anchors_at
+from yoloforge.models.card import Card
+from yoloforge.pretrained.reading import inherit
 from yoloforge.project import Project
+from yoloforge.training.anchors import anchors_for
 from yoloforge.training.loop import Job
+from yoloforge.training.starting import Start, check_frozen
 
 
-def job_maker(project: Project, stage: str, params: TrainParams) -> Callable[[Shape], Job]:
-    split, model = Split(project.dataset, "train"), project.params.model
-    anchors = read_json(project.anchors)["anchors"]
-    max_detections = max(Card.max_detections, 3 * max(map(len, split.labels)))
+@dataclass(frozen=True)
+class JobMaker:
+    project: Project
+    params: Params
+    anchors: dict[str, Any]
+    """The content of anchors.json."""
+    start: Start | None
+    code: str
 
-    def job_for(shape: Shape) -> Job:
-        card = Card(
-            name=model.name,
-            depth=shape.depth,
-            width=shape.width,
-            resolution=shape.resolution,
-            classes=tuple(split.class_ids),
-            anchors=anchors_at(shape.resolution, anchors),
-            aux=model.aux,
-            max_detections=max_detections,
+    @classmethod
+    def of(cls, project: Project, stage: str) -> "JobMaker":
+        """From what the earlier stages wrote."""
+        start = Start.at(project.start_weights) if project.params.model.is_pretrained else None
+        code = file_digest(project.fingerprint(stage))
+        return cls(project, project.params, read_json(project.anchors), start, code)
+
+    @cached_property
+    def _train(self) -> Split:
+        return Split(self.project.dataset, "train")
+
+    def job(self, shape: Shape) -> Job:
+        source = self.start.card if self.start else None
+        card = Card.of(
+            replace(self.params.model, **asdict(shape)),
+            tuple(self._train.class_ids),
+            anchors_for(self.anchors, shape.resolution, source),
         )
+        most_boxes = max(map(len, self._train.labels))
+        card = replace(card, max_detections=max(card.max_detections, 3 * most_boxes))
+        card = inherit(card, source) if source else card
+        check_frozen(card, self.params.train.freeze)
         return Job(
-            dataset=project.dataset.resolve(),
-            cache=project.cache,
+            dataset=self.project.dataset.resolve(),
+            cache=self.project.cache,
             card=card,
-            params=params,
-            seed=project.params.seed,
-            code=file_digest(project.fingerprint(stage)),
+            params=self.params.train,
+            seed=self.params.seed,
+            code=self.code,
+            start=self.start,
         )
 
-    return job_for
+
+def after_pretraining(job: Job, backbone: Path) -> Job:
+    """A backbone that has known no other data has nothing to forget, so it keeps the full rate."""
+    params = job.params if job.start else replace(job.params, pretrained_lr_factor=1)
+    return replace(job, params=params, start=Start.at(backbone))
+
+
+def winning_shape(project: Project) -> Shape:
+    best = read_json(project.best_trial)
+    return Shape(depth=best["depth"], width=best["width"], resolution=best["resolution"])

@@ -1,6 +1,6 @@
 """The dataset, anchors and winning shape -> the best EMA weights."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 from yoloforge import console
@@ -9,37 +9,40 @@ from yoloforge.cluster.workers import run_on_workers
 from yoloforge.config import Shape
 from yoloforge.files import digest, file_digest, read_json, replacing, write_csv, write_json
 from yoloforge.models.storage import save_network
-from yoloforge.params import flatten
 from yoloforge.project import Project
-from yoloforge.reporting.tracking import Run, tracked
-from yoloforge.stages.jobs import job_maker
+from yoloforge.reporting.tracking import Run, describe_settings, tracked
+from yoloforge.stages.jobs import JobMaker, after_pretraining, winning_shape
 from yoloforge.training.checkpoint import Checkpoint, Epoch
 from yoloforge.training.loop import Job, train
 from yoloforge.training.preview import first_batch_picture
 
 _FEW_STEPS = 100
+_MANY_UNMATCHED = 0.02
 
 
 def run(project: Project) -> None:
-    best = read_json(project.best_trial)
-    shape = Shape(depth=best["depth"], width=best["width"], resolution=best["resolution"])
-    job = job_maker(project, "train", project.params.train)(shape)
+    shape = winning_shape(project)
+    job = JobMaker.of(project, "train").job(shape)
+    if project.params.pretrain.epochs:
+        job = after_pretraining(job, project.pretrained_weights)
+    job.decode_images()
     console.say(
         f"Training {job.card.name} ({shape}) for {job.sampler.steps:,} steps with Ray Train."
     )
-    if job.sampler.steps < _FEW_STEPS:
+    if job.start:
+        console.say(job.first_network()[1].summary)
+    if job.params.freeze:
+        console.say(f"Frozen: {', '.join(job.params.freeze)}.")
+    if job.sampler.steps < _FEW_STEPS and not (job.start and job.start.card.classes):
         console.warn(
             f"{job.sampler.steps} steps are too few to learn from scratch; raise train.epochs"
         )
 
-    job.decode_images()
     with replacing(project.batch_picture) as draft:
         first_batch_picture(job).save(draft, quality=90)
     _describe_run(project, job, shape)
     with tracked(project) as run:
-        for trial in read_json(project.trials):
-            if trial["history"]:
-                run.log_trial(trial)
+        _log_earlier_stages(project, run)
         checkpoint = _train(job, run)
         save_network(job.best_network(), project.weights)
         write_csv(project.training_table, [asdict(epoch) for epoch in checkpoint.history])
@@ -51,20 +54,38 @@ def run(project: Project) -> None:
         console.say(f"Boxes ignored for want of room: {overflow:,} (see train.augment.max_boxes).")
     if skipped := sum(epoch.skipped_steps for epoch in checkpoint.history):
         console.warn(f"{skipped:,} steps had no finite gradient and were undone; lower train.lr")
+    if (share := checkpoint.history[-1].unmatched_share or 0) > _MANY_UNMATCHED:
+        console.warn(
+            f"in the last epoch {share:.0%} of the boxes got no slot, and were not learnt; "
+            "raise model.resolution, or try another train.loss.assigner"
+        )
     console.say(f"Kept {_scores(checkpoint.best)} in {project.weights}.")
 
 
 def _describe_run(project: Project, job: Job, shape: Shape) -> None:
     """Names the MLflow run by its inputs, for this stage and the later ones."""
-    params = asdict(project.params)
-    settings = {name: params[name] for name in ("seed", "model", "anchors", "search", "train")}
-    settings["model"] |= asdict(shape)
+    params = replace(project.params, model=replace(project.params.model, **asdict(shape)))
+    settings = describe_settings(params)
     description = {
         "key": digest(job.key, settings, file_digest(project.trials)),
         "dataset_hash": job.dataset_hash,
-        "params": dict(flatten(settings)),
+        "params": settings,
     }
     write_json(project.run, description)
+
+
+def _log_earlier_stages(project: Project, run: Run) -> None:
+    for trial in read_json(project.trials):
+        if trial["history"]:
+            run.log_child(
+                f"trial {trial['trial']}",
+                params={name: trial[name] for name in ("depth", "width", "resolution")},
+                tags={"status": trial["status"]},
+                curves=trial["history"],
+                results={name: trial[name] for name in ("gflops", "parameters")},
+            )
+    phases = read_json(project.pretrain_phases)
+    run.log_results({f"pretrain/accuracy_at_{p['resolution']}": p["accuracy"] for p in phases})
 
 
 def _train(job: Job, run: Run) -> Checkpoint:

@@ -1,18 +1,25 @@
 """Anchors for a dataset: k-means under IoU distance (YOLOv2), then genetic refinement (YOLOv5).
 
-Sizes are in pixels of an image whose long side is `STOCK_RESOLUTION`.
+Sizes are in pixels of an image whose long side is `RESOLUTION`.
 """
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from yoloforge.boxes import area, shape_fit, shape_iou
+from yoloforge.config import AnchorMethod, Params
 from yoloforge.data.store import Split
-from yoloforge.models.families import STOCK_RESOLUTION, Anchors
-from yoloforge.models.head import MIN_FIT
+from yoloforge.models.card import Card
+from yoloforge.models.families import FAMILIES, Anchors, rescaled
+from yoloforge.models.grid import MIN_FIT
 
+FORMAT = 1
+RESOLUTION = 640
+
+_ENOUGH_RECALL = 0.98
 _MIN_SIDE_PX = 2.0
 _MOST_BOXES = 20_000
 """Larger datasets are fitted on a sample."""
@@ -32,7 +39,7 @@ def box_sizes(split: Split) -> Tensor:
     """[box, 2]. Crowd regions are not objects, so they are left out."""
     sizes = []
     for index, labels in enumerate(split.labels):
-        scale = STOCK_RESOLUTION / max(split.size(index))
+        scale = RESOLUTION / max(split.size(index))
         boxes = (label.box for label in labels if not label.crowd)
         sizes += [((x2 - x1) * scale, (y2 - y1) * scale) for x1, y1, x2, y2 in boxes]
     return torch.tensor(sizes, dtype=torch.float64)
@@ -40,7 +47,7 @@ def box_sizes(split: Split) -> Tensor:
 
 def fit_anchors(
     sizes_wh: Tensor, stock: Anchors, generations: int, seed: int
-) -> dict[str, AnchorSet]:
+) -> dict[AnchorMethod, AnchorSet]:
     """The stock anchors, the clustered ones and the refined ones, each rated on all the boxes."""
     generator = torch.Generator().manual_seed(seed)
     sample = sizes_wh[torch.randperm(len(sizes_wh), generator=generator)[:_MOST_BOXES]]
@@ -53,16 +60,55 @@ def fit_anchors(
     refined = evolve(sample, clustered, generations, generator)
 
     def rated(anchors_wh: Tensor) -> AnchorSet:
-        by_area = anchors_wh[area(anchors_wh).argsort(stable=True)].round(decimals=2)
-        levels = by_area.view(len(stock), -1, 2).tolist()
-        reached = shape_fit(sizes_wh, by_area).amax(1) > MIN_FIT
+        anchors_wh = anchors_wh.round(decimals=4)
+        reached = shape_fit(sizes_wh, anchors_wh).amax(1) > MIN_FIT
+        levels = anchors_wh.view(len(stock), -1, 2).tolist()
         return AnchorSet(
             anchors=tuple(tuple(map(tuple, level)) for level in levels),
-            mean_iou=round(mean_iou(sizes_wh, by_area), 4),
+            mean_iou=round(mean_iou(sizes_wh, anchors_wh), 4),
             best_possible_recall=round(reached.double().mean().item(), 4),
         )
 
-    return {"stock": rated(stock_wh), "k-means": rated(clustered), "refined": rated(refined)}
+    def by_area(anchors_wh: Tensor) -> Tensor:
+        return anchors_wh[area(anchors_wh).argsort(stable=True)].round(decimals=2)
+
+    return {
+        "stock": rated(stock_wh),
+        "k-means": rated(by_area(clustered)),
+        "refined": rated(by_area(refined)),
+    }
+
+
+def choose_anchors(sizes_wh: Tensor, params: Params, start: Card | None) -> dict[str, Any]:
+    """The content of anchors.json. With pretrained heads, the stock anchors are theirs.
+
+    Those heads predict sizes as multiples of their anchors, so by default they keep them, unless
+    too many boxes are out of their reach.
+    """
+    family, has_own = FAMILIES[params.model.name], has_trained_anchors(start)
+    origin = start if start and has_own else family
+    stock = rescaled(origin.anchors, origin.resolution, RESOLUTION)
+    sets = fit_anchors(sizes_wh, stock, params.anchors.generations, params.seed)
+    keeps = has_own and sets["stock"].best_possible_recall >= _ENOUGH_RECALL
+    method = params.anchors.method or ("stock" if keeps else "refined")
+    return {
+        "format": FORMAT,
+        "resolution": RESOLUTION,
+        "method": method,
+        "anchors": sets[method].anchors,
+        "sets": {name: asdict(rated) for name, rated in sets.items()},
+    }
+
+
+def anchors_for(document: dict[str, Any], resolution: int, start: Card | None) -> Anchors:
+    """In pixels of the input. A network sees pixels, so trained anchors are never rescaled."""
+    if start and has_trained_anchors(start) and document["method"] == "stock":
+        return start.anchors
+    return rescaled(document["anchors"], document["resolution"], resolution)
+
+
+def has_trained_anchors(start: Card | None) -> bool:
+    return bool(start and start.classes and start.anchors)
 
 
 def mean_iou(sizes_wh: Tensor, anchors_wh: Tensor) -> float:

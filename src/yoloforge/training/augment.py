@@ -50,15 +50,17 @@ class Augmenter:
         self._is_first = tile == 0
         self._is_before_xy = torch.stack([tile % 2 == 0, tile < 2], 1)  # [tile, 2]
 
-    def __call__(self, draw: Draw) -> Batch:
+    def __call__(self, draw: Draw, side: int) -> Batch:
+        """The scene is laid out at the pool's size, and then sampled at `side` pixels."""
         # Each tile maps to the output by: output = origin + zoom * (position in its own square).
         windows = self.pool.windows[draw.images]  # [batch, tile, 4]
         touching_xy = torch.where(self._is_before_xy, windows[..., 2:], windows[..., :2])
         pinned_xy = torch.where(draw.mosaic[:, None, None], touching_xy, self.side / 2)
         origin_xy = self.side * draw.centre_xy[:, None] - draw.zoom[:, None, None] * pinned_xy
 
-        images = self._sample(draw, windows, origin_xy)
+        images = self._sample(draw, windows, origin_xy, side)
         labels = self._move_labels(draw, origin_xy)
+        labels[0] = labels[0] * (side / self.side)
         if self.mixup:
             images = images.lerp(images.roll(1, 0), draw.mix[:, None, None, None])
             boxes, classes, objects, ignored = (tensor.roll(1, 0) for tensor in labels)
@@ -68,10 +70,10 @@ class Augmenter:
         images = (draw.colour / 255 @ images.flatten(2)).clamp_(0, 1).view_as(images)
         return Batch(images.contiguous(memory_format=torch.channels_last), *self._pack(*labels))
 
-    def _sample(self, draw: Draw, windows: Tensor, origin_xy: Tensor) -> Tensor:
+    def _sample(self, draw: Draw, windows: Tensor, origin_xy: Tensor, samples: int) -> Tensor:
         """One bilinear pass: for each output pixel, work out which tile, and where in it."""
         side = self.side
-        y = torch.arange(side, device=windows.device) + 0.5
+        y = (torch.arange(samples, device=windows.device) + 0.5) * (side / samples)
         x = torch.where(draw.flip[:, None], side - y, y)
         output_xy = torch.stack([x, y.expand_as(x)], 1)  # [batch, 2, side]
 

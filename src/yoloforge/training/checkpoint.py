@@ -29,6 +29,8 @@ class Epoch:
     """Steps that were undone because their gradient was not finite."""
     overflow_boxes: int
     """Boxes that did not fit the fixed count, and were ignored."""
+    unmatched_share: float | None = None
+    """Of the other boxes, those that the assigner gave no slot."""
 
 
 @dataclass

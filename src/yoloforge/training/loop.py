@@ -1,6 +1,6 @@
 """The training loop: a plain generator, which serves Ray Train, a Tune trial and a test alike."""
 
-import os
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -10,19 +10,24 @@ from pathlib import Path
 import torch
 from torch import Tensor, distributed
 
-from yoloforge.config import TrainParams
+from yoloforge.config import TrainParams, input_sides
 from yoloforge.data.store import Split
 from yoloforge.errors import ModelError
 from yoloforge.files import digest
 from yoloforge.models.card import Card
 from yoloforge.models.network import Network
+from yoloforge.models.storage import Weights
+from yoloforge.pretrained.transfer import Transfer
 from yoloforge.training.checkpoint import Checkpoint, Epoch
-from yoloforge.training.pool import Pool, cache_pixels
+from yoloforge.training.devices import make_reproducible
+from yoloforge.training.pool import Pool, as_input, cache_pixels, load_pixels
 from yoloforge.training.sampling import Sampler
+from yoloforge.training.starting import Start, first_network
 from yoloforge.training.step import COUNTERS, Schedule, Step
 from yoloforge.training.validation import Validator
 
 _CHECKPOINT_EVERY_S = 30
+_SAMPLE_IMAGES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +41,9 @@ class Job:
     seed: int
     code: str
     """A fingerprint of the training code."""
+    start: Start | None = None
+    validates_each_epoch: bool = True
+    """Otherwise only after the last."""
 
     def split(self, name: str) -> Split:
         return Split(self.dataset, name)
@@ -48,6 +56,7 @@ class Job:
             batch=self.params.batch,
             epochs=self.params.epochs,
             params=self.params.augment,
+            sides=input_sides(self.card, self.params.augment.multi_scale),
             ranks=self.params.workers,
         )
 
@@ -57,9 +66,8 @@ class Job:
 
     @property
     def key(self) -> str:
-        return digest(
-            self.dataset_hash, asdict(self.card), asdict(self.params), self.seed, self.code
-        )
+        settings = asdict(self.card), asdict(self.params), self.seed, self.validates_each_epoch
+        return digest(self.dataset_hash, settings, self.start and self.start.digest, self.code)
 
     @property
     def checkpoint_path(self) -> Path:
@@ -70,10 +78,13 @@ class Job:
         for name in ("train", "val"):
             cache_pixels(self.split(name), self.card.resolution, self.cache)
 
+    def first_network(self) -> tuple[Network, Transfer]:
+        pixels = load_pixels(self.split("train"), self.card.resolution, self.cache)
+        sample = pixels[:: math.ceil(len(pixels) / _SAMPLE_IMAGES)]
+        return first_network(self.card, self.seed, self.start, as_input(sample))
+
     def best_network(self) -> Network:
-        network = Network(self.card)
-        network.load_state_dict(Checkpoint.load(self.checkpoint_path).best_weights)
-        return network.eval()
+        return Weights(self.card, Checkpoint.load(self.checkpoint_path).best_weights).network()
 
 
 @dataclass(frozen=True)
@@ -102,7 +113,8 @@ def train(job: Job, device: torch.device, until_epoch: int | None = None) -> Ite
     for number in range(len(checkpoint.history) + 1, last_epoch + 1):
         indices = range((number - 1) * sampler.steps_per_epoch, number * sampler.steps_per_epoch)
         for index in indices:
-            step(sampler.draw(index, rank).to(device), schedule.rates(index).to(device))
+            draw, rates = sampler.draw(index, rank).to(device), schedule.rates(index).to(device)
+            step(draw, rates, sampler.side(index))
             if rank == 0:
                 yield Progress(index + 1)
         totals = _collect(step.counters, job.params.workers)
@@ -111,7 +123,8 @@ def train(job: Job, device: torch.device, until_epoch: int | None = None) -> Ite
         if rank > 0:
             continue
 
-        ap, ap50 = validate(step.ema)
+        is_scored = job.validates_each_epoch or number == job.params.epochs
+        ap, ap50 = validate(step.ema) if is_scored else (None, None)
         applied = len(indices) - totals["skipped"]
         epoch = Epoch(
             epoch=number,
@@ -123,6 +136,7 @@ def train(job: Job, device: torch.device, until_epoch: int | None = None) -> Ite
             val_ap50=ap50,
             skipped_steps=round(totals["skipped"]),
             overflow_boxes=round(totals["overflow"] * job.params.workers),
+            unmatched_share=round(totals["unmatched"] / (totals["boxes"] or 1), 4),
         )
         checkpoint.history.append(epoch)
         if checkpoint.best is epoch:
@@ -134,14 +148,10 @@ def train(job: Job, device: torch.device, until_epoch: int | None = None) -> Ite
 
 
 def _make_step(job: Job, schedule: Schedule, device: torch.device) -> Step:
-    if device.type == "cuda":  # its fastest kernels add up in whatever order threads finish
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(job.seed)
-        network = Network(job.card)
+    make_reproducible(device)
+    network, loaded = job.first_network()
     pool = Pool.load(job.split("train"), job.card.resolution, job.cache, device)
-    return Step(network, pool, job.params, schedule)
+    return Step(network, pool, job.params, schedule, loaded.whole)
 
 
 def _collect(counters: Tensor, workers: int) -> dict[str, float]:

@@ -6,7 +6,7 @@ however many layers there are.
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -36,13 +36,20 @@ def _matrix_shape(kernel: Tensor) -> tuple[int, int]:
 
 
 class FlatModel:
-    """Moves a model's numbers into two vectors, of which its own tensors become views."""
+    """Moves a model's numbers into two vectors, of which its own tensors become views.
+
+    Frozen parameters stay out.
+    """
 
     def __init__(self, model: nn.Module) -> None:
+        names: dict[Tensor, str] = {
+            p: name for name, p in model.named_parameters() if p.requires_grad
+        }
         kernels = [block.conv.weight for block in model.modules() if isinstance(block, Conv)]
-        kernels.sort(key=_matrix_shape)
+        kernels = sorted((kernel for kernel in kernels if kernel in names), key=_matrix_shape)
         is_kernel = set(kernels)
-        self.parameters = kernels + [p for p in model.parameters() if p not in is_kernel]
+        self.parameters = kernels + [p for p in names if p not in is_kernel]
+        self.names = [names[parameter] for parameter in self.parameters]
         self.kernel_shapes = Counter(map(_matrix_shape, kernels))
         """How many kernels have each shape. They open `weights`, in this order."""
         self.weights = _move_into_vector(self.parameters)
@@ -62,9 +69,9 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Optimiser:
-    """Weight decay applies to the kernels only."""
+    """Weight decay applies to the kernels only. `factors` scale the rate of the named tensors."""
 
-    def __init__(self, model: FlatModel, weight_decay: float) -> None:
+    def __init__(self, model: FlatModel, weight_decay: float, factors: Mapping[str, float]) -> None:
         self.model, self.weight_decay = model, weight_decay
         self._sizes = [n * rows * columns for (rows, columns), n in model.kernel_shapes.items()]
         self._kernels, self._others = slice(sum(self._sizes)), slice(sum(self._sizes), None)
@@ -72,6 +79,9 @@ class Optimiser:
         views = _views(self.gradient, model.parameters)
         for parameter, view in zip(model.parameters, views, strict=True):
             parameter.grad = view
+        self._factors = torch.ones_like(model.weights)
+        for name, view in zip(model.names, _views(self._factors, model.parameters), strict=True):
+            view.fill_(factors.get(name, 1))
         self.momentum = torch.zeros_like(model.weights)
         self.variance = torch.zeros_like(model.weights[self._others])
         self.updates = model.weights.new_zeros(())
@@ -82,20 +92,15 @@ class Optimiser:
         self.updates += on
         self.momentum.lerp_(gradient, on * (1 - _MOMENTUM))
         self.variance.lerp_(gradient[self._others].square(), on * (1 - _ADAM_BETA))
-        direction = torch.cat([self._muon(gradient[self._kernels]), self._adam()])
+        direction = torch.cat([*self._muon(gradient[self._kernels]), self._adam()])
         direction[self._kernels].add_(self.model.weights[self._kernels], alpha=self.weight_decay)
-        self.model.weights.sub_(direction * (lr * on))
+        self.model.weights.addcmul_(direction.mul_(lr * on), self._factors, value=-1)
 
-    def _muon(self, gradient: Tensor) -> Tensor:
+    def _muon(self, gradient: Tensor) -> Iterator[Tensor]:
         nesterov = gradient.lerp(self.momentum[self._kernels], _MOMENTUM)
-        groups = zip(self.model.kernel_shapes, nesterov.split(self._sizes), strict=True)
-        # The factor gives the update the size of AdamW's, so that one rate serves both.
-        return torch.cat(
-            [
-                orthogonalise(group.view(-1, *shape)).flatten() * (0.2 * math.sqrt(max(shape)))
-                for shape, group in groups
-            ]
-        )
+        for shape, group in zip(self.model.kernel_shapes, nesterov.split(self._sizes), strict=True):
+            # The factor gives the update the size of AdamW's, so that one rate serves both.
+            yield orthogonalise(group.view(-1, *shape)).flatten() * (0.2 * math.sqrt(max(shape)))
 
     def _adam(self) -> Tensor:
         updates = self.updates.clamp(min=1)

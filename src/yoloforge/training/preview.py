@@ -15,7 +15,8 @@ _IGNORED = (170, 170, 170)
 def first_batch_picture(job: Job) -> Image.Image:
     """The start of the first batch, with its boxes. Ignored regions are grey and unnamed."""
     pool = Pool.load(job.split("train"), job.card.resolution, job.cache, torch.device("cpu"))
-    images, targets, _ = Augmenter(pool, job.params.augment)(job.sampler.draw(step=0))
+    augment = Augmenter(pool, job.params.augment)
+    images, targets, _ = augment(job.sampler.draw(step=0), job.card.resolution)
     scale, names, pictures = _SIDE / job.card.resolution, job.card.classes, []
     for image, boxes, classes, real, ignored in zip(images[:_MOST_IMAGES], *targets, strict=False):
         marks = [(box, "", _IGNORED) for box in (scale * ignored[ignored.any(1)]).tolist()]

@@ -3,6 +3,7 @@
 So there is no generator or loader state to save, and a resumed run makes the same choices.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -15,7 +16,8 @@ from torch import Tensor
 from yoloforge.config import AugmentParams
 
 TILES = 4
-_ORDER, _CHOICES = range(2)  # separate streams of one seed
+_ORDER, _CHOICES, _SIDES = range(3)  # separate streams of one seed
+_STEPS_AT_ONE_SIZE = 10
 
 
 class Draw(NamedTuple):
@@ -49,6 +51,7 @@ class Sampler:
     batch: int
     epochs: int
     params: AugmentParams
+    sides: Sequence[int]
     ranks: int = 1
 
     @property
@@ -59,6 +62,11 @@ class Sampler:
     @property
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
+
+    def side(self, step: int) -> int:
+        """The input's size, which all ranks share."""
+        rng = np.random.default_rng([self.seed, _SIDES, step // _STEPS_AT_ONE_SIZE])
+        return self.sides[int(rng.integers(len(self.sides)))]
 
     def draw(self, step: int, rank: int = 0) -> Draw:
         epoch, position = divmod(step, self.steps_per_epoch)

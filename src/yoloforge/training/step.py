@@ -4,20 +4,23 @@ It is all tensor work of fixed shape on one device: it reads no value back, and 
 """
 
 import copy
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, distributed, nn
 
-from yoloforge.config import TrainParams
-from yoloforge.models.network import Network, grid_of
+from yoloforge.config import TrainParams, input_sides
+from yoloforge.models.network import Network
+from yoloforge.training.assignment.matches import unmatched
 from yoloforge.training.augment import Augmenter
-from yoloforge.training.loss import TERMS, Loss, scaled_gains
+from yoloforge.training.losses.choice import loss_for
 from yoloforge.training.optimiser import FlatModel, Optimiser
 from yoloforge.training.pool import Pool
 from yoloforge.training.sampling import Draw
+from yoloforge.training.starting import freeze
 
-COUNTERS = (*TERMS, "skipped", "overflow")
+COUNTERS = ("box", "objectness", "classes", "skipped", "overflow", "boxes", "unmatched")
 
 
 @dataclass(frozen=True)
@@ -28,33 +31,49 @@ class Schedule:
     lr: float
 
     def rates(self, step: int) -> Tensor:
-        """The learning rate, and the weight that this step has in the EMA."""
+        """The learning rate, the weight that this step has in the EMA, and 1 during warm-up."""
         warm_up = max(1, round(0.05 * self.steps))
         factor = min((step + 1) / warm_up, (self.steps - step) / max(1, self.steps - warm_up))
         ema_weight = max(20 / self.steps, 8 / (step + 8))  # the second forgets the random start
-        return torch.tensor([self.lr * factor, min(1, ema_weight)])
+        return torch.tensor([self.lr * factor, min(1, ema_weight), step < warm_up])
 
     @property
     def norm_momentum(self) -> float:
         return min(1, max(0.03, 20 / self.steps))
 
+    def set_norm_momentum(self, model: nn.Module) -> None:
+        for module in model.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.momentum = self.norm_momentum
+
 
 class Step:
-    """Trains `network`, which it moves to the pool's device. Under DDP if a process group is up."""
+    """Trains `network`, which it moves to the pool's device. Under DDP if a process group is up.
+
+    The tensors named in `pretrained` learn more slowly. Each input size has its own fixed shapes.
+    """
 
     def __init__(
-        self, network: Network, pool: Pool, params: TrainParams, schedule: Schedule
+        self,
+        network: Network,
+        pool: Pool,
+        params: TrainParams,
+        schedule: Schedule,
+        pretrained: Collection[str] = (),
     ) -> None:
-        device = pool.pixels.device
-        network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        for module in network.modules():
-            if isinstance(module, nn.BatchNorm2d):
-                module.momentum = schedule.norm_momentum
-        self.ema = copy.deepcopy(network).eval().requires_grad_(False)
+        card, device = network.card, pool.pixels.device
+        network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        freeze(network, params.freeze)
+        schedule.set_norm_momentum(network)
+        self.ema = copy.deepcopy(network).eval()
         self._live, self._averaged = FlatModel(network), FlatModel(self.ema)
-        self._optimiser = Optimiser(self._live, params.weight_decay)
+        factors = dict.fromkeys(pretrained, params.pretrained_lr_factor)
+        self._optimiser = Optimiser(self._live, params.weight_decay, factors)
         self._augment = Augmenter(pool, params.augment)
-        self._loss = Loss(grid_of(network.card), scaled_gains(params.loss, network.card)).to(device)
+        self._losses = {
+            side: loss_for(card, params.loss, side).to(device)
+            for side in input_sides(card, params.augment.multi_scale)
+        }
         self._network: nn.Module = network
         if distributed.is_initialized() and distributed.get_world_size() > 1:
             # Training never reads the running statistics, and only rank 0's are kept.
@@ -62,11 +81,13 @@ class Step:
         self.counters = torch.zeros(len(COUNTERS), device=device)
         """Running sums of `COUNTERS`, for the caller to read and clear."""
 
-    def __call__(self, draw: Draw, rates: Tensor) -> None:
-        live, (lr, ema_weight) = self._live, rates
-        batch, statistics = self._augment(draw), live.statistics.clone()
+    def __call__(self, draw: Draw, rates: Tensor, side: int) -> None:
+        live, loss, (lr, ema_weight, warming_up) = self._live, self._losses[side], rates
+        batch, statistics = self._augment(draw, side), live.statistics.clone()
         self._optimiser.gradient.zero_()
-        terms = self._loss(self._network(batch.images), batch.targets)
+        logits = self._network(batch.images)
+        assignment = loss.assign(logits, batch.targets)
+        terms = loss(logits, batch.targets, assignment, warming_up)
         terms.sum().backward()
 
         # The gradient is the mean over ranks, so they all agree on whether to undo the step.
@@ -77,7 +98,8 @@ class Step:
         )
         self._averaged.weights.lerp_(live.weights, ema_weight * finite)
         self._averaged.statistics.lerp_(live.statistics, ema_weight * finite)
-        events = torch.stack([~finite, batch.overflow])
+        boxes = batch.targets.real.sum(), unmatched(assignment.lead, batch.targets)
+        events = torch.stack([~finite, batch.overflow, *boxes])
         self.counters += torch.cat([terms.detach().where(finite, 0), events])
 
     def state(self) -> dict[str, Tensor]:

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from yoloforge.config import MAX_STRIDE, Params
+from yoloforge.config import Params, fitted
 from yoloforge.data.audit import Checked
+
+BACKBONE = "mobilenetv4_conv_small.e2400_r224_in1k"
 
 _TYPICAL_BOX_PX = 28
 """The side that the median box should have in the input: three or four cells at stride 8."""
@@ -17,8 +19,12 @@ _FEWEST_EPOCHS, _MOST_EPOCHS = 12, 300
 
 def suggest(train: list[Checked], params: Params, given: Collection[str]) -> dict[str, Any]:
     """By dotted name. The settings named in `given` are the user's, and the rest follow."""
-    gpus = torch.cuda.device_count()
-    width, batch_each, most_side, steps = (1.0, 32, 640, 6000) if gpus else (0.25, 8, 416, 2000)
+    model, on_gpu = params.model, torch.cuda.is_available()
+    picks_backbone = not {"model.name", "model.backbone", "model.weights"} & set(given)
+    backbone = BACKBONE if picks_backbone else model.backbone
+    width, batch_each, most_side, steps = (1.0, 32, 640, 6000) if on_gpu else (0.25, 8, 416, 2000)
+    if backbone or model.weights:  # which need fewer steps, each of them dearer
+        width, steps = max(width, 0.5), steps // 2
 
     box_side = statistics.median(
         math.sqrt((x2 - x1) * (y2 - y1)) / max(image.size)
@@ -27,20 +33,18 @@ def suggest(train: list[Checked], params: Params, given: Collection[str]) -> dic
     )
     image_side = statistics.median(max(image.size) for image in train)
     side = min(max(_TYPICAL_BOX_PX / box_side, 256), most_side, image_side)
-    resolution = max(2, round(side / MAX_STRIDE)) * MAX_STRIDE
 
-    width = params.model.width if "model.width" in given else width
-    resolution = params.model.resolution if "model.resolution" in given else resolution
+    width = model.width if "model.width" in given else width
+    resolution = model.resolution if "model.resolution" in given else fitted(side, model.name)
     batch = params.train.batch if "train.batch" in given else batch_each * params.train.workers
     epochs = round(steps / max(1, len(train) // batch))
     return {
+        "model.backbone": backbone,
         "model.width": width,
         "model.resolution": resolution,
         "search.trials": 0,
         "search.width": [width / 2, width, min(width * 2, 8)],
-        "search.resolution": sorted(
-            {min(max(64, resolution + step), 4096) for step in (-64, 0, 64)}
-        ),
+        "search.resolution": sorted({fitted(resolution + s, model.name) for s in (-64, 0, 64)}),
         "search.max_gflops": None,
         "train.batch": batch,
         "train.epochs": min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS),

@@ -16,7 +16,7 @@ class Validator:
     """Finds what `evaluate` would find. It scores with hotcoco: pycocotools' numbers, faster."""
 
     def __init__(self, split: Split, resolution: int, cache: Path, batch: int) -> None:
-        self._split, self._batch = split, batch
+        self._split, self._resolution, self._batch = split, resolution, batch
         self._pixels = load_pixels(split, resolution, cache)
         self._labels = hotcoco.COCO(split.coco)
 
@@ -26,12 +26,12 @@ class Validator:
         if not self._split.has_objects:
             return None, None
         split, card, device = self._split, network.card, next(network.parameters()).device
-        model, results = Decoded(network.fused()), []
+        model, results = Decoded(network.fused(), self._resolution), []
         for start in range(0, len(split), self._batch):
             outputs = model(as_input(self._pixels[start : start + self._batch].to(device)))
             all_boxes, all_scores = (output.cpu().numpy() for output in outputs)
             for index, (boxes, scores) in enumerate(zip(all_boxes, all_scores, strict=True), start):
-                frame = Letterbox(split.size(index), card.resolution)
+                frame = Letterbox(split.size(index), self._resolution)
                 found = select(boxes, scores, frame, card, SCORING_CONFIDENCE)
                 results += found.as_coco(split.images[index]["id"], split.class_ids)
         if not results:

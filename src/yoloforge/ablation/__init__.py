@@ -1,0 +1,1 @@
+"""Named variants of a project, each trained with several seeds, and compared."""

@@ -1,0 +1,66 @@
+"""`ablate`."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from yoloforge import console
+from yoloforge.ablation.plan import read_plan
+from yoloforge.errors import YoloforgeError
+from yoloforge.files import write_bytes, write_json
+from yoloforge.project import Project
+
+
+def ablate(file: Path) -> None:
+    project = Project()
+    plan = read_plan(file, project.params)
+    _ingest()
+
+    # Imported here, so that a mistake in the file is reported before PyTorch and Ray have loaded.
+    from yoloforge.ablation.results import FORMAT, summary
+    from yoloforge.reporting.plots import ablation_plot
+    from yoloforge.stages.ablation import log_ablation, train_variants
+
+    console.say(
+        f"Training params.yaml and {len(plan.variants) - 1} variants, "
+        f"with {len(plan.seeds)} seeds each, on Ray Tune."
+    )
+    outcomes = train_variants(project, plan)
+    rows = [summary(*pair, outcomes[0]) for pair in zip(plan.variants, outcomes, strict=True)]
+    table, plot = (project.ablations / f"{file.stem}.{suffix}" for suffix in ("json", "png"))
+    write_json(table, {"format": FORMAT, "seeds": list(plan.seeds), "variants": rows})
+    write_bytes(plot, ablation_plot(rows))
+    log_ablation(project, file.stem, plan, outcomes, [file, table, plot])
+    _show(rows)
+    console.say(
+        f"The figures are in {table}, the plot in {plot}, and each trial in `yoloforge runs`."
+    )
+
+
+def _ingest() -> None:
+    """Brings the project's copy of the dataset up to date, with this environment's Python."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    command = [sys.executable, "-m", "dvc", "repro", "--quiet", "ingest"]
+    if subprocess.run(command, env=os.environ | {"PATH": path}).returncode:
+        raise YoloforgeError("the dataset could not be ingested; `dvc repro ingest` says why")
+
+
+def _show(rows: list[dict[str, Any]]) -> None:
+    def scores(ap: dict[str, Any]) -> list[str]:
+        gap = ap.get("difference")
+        against = [f"{gap['mean']:+.3f} ± {gap['margin']:.3f}", ap["verdict"]] if gap else ["", ""]
+        return [f"{ap['mean']:.3f} ± {ap['margin']:.3f}", *against]
+
+    console.table(
+        ["variant", "val AP", "difference", "", "GFLOPs", "CPU s"],
+        [(row["name"], *scores(row["ap"]), row["gflops"], round(row["seconds"])) for row in rows],
+    )
+    for side in rows[0]["ap_at"]:
+        console.say("")
+        header = ["variant", f"val AP at {side} px", "difference", ""]
+        console.table(header, [(row["name"], *scores(row["ap_at"][side])) for row in rows])
+    console.say(
+        "\n± is a 95% interval over seeds. A difference whose interval holds 0 is within noise."
+    )

@@ -1,0 +1,92 @@
+"""`summary` and `import`."""
+
+import shlex
+from dataclasses import asdict, astuple, replace
+from pathlib import Path
+from typing import Any
+
+from yoloforge import console
+from yoloforge.config import ExportParams, ModelName
+from yoloforge.conflicts import size_faults
+from yoloforge.data.folder import read_text
+from yoloforge.errors import ModelError, ParamsError, few
+from yoloforge.files import replacing
+from yoloforge.models.card import Card
+from yoloforge.models.cost import cost_by_part
+from yoloforge.models.families import FAMILIES
+from yoloforge.models.storage import require_detector, save_network
+from yoloforge.params import assign, check_params, parse_assignments
+from yoloforge.pretrained.darknet import read_anchors
+from yoloforge.pretrained.reading import read_weights
+
+
+def summarise(name: ModelName, classes: int, assignments: list[str], as_json: bool) -> None:
+    family = FAMILIES[name]
+    published = {"name": name, "resolution": family.resolution, "aux": family.aux}
+    document: dict[str, Any] = {"model": published}
+    settings = parse_assignments(assignments)
+    for key in settings:
+        if not key.startswith("model.") or key in ("model.name", "model.weights"):
+            raise ParamsError(
+                f"--set {key}: a summary takes a model's layers, as in model.width=0.5"
+            )
+    assign(document, settings)
+    model = check_params(document, "--set").model
+    costs = cost_by_part(Card.of(model, ("",) * classes, family.anchors))
+    if as_json:
+        console.emit_json(asdict(costs["total"]))
+        return
+    console.say(
+        f"{model.name}: {model}, {classes} classes, aux heads {'on' if model.aux else 'off'}"
+    )
+    rows = [(part, *astuple(cost)) for part, cost in costs.items()]
+    console.table(["part", "parameters", "once exported", "GFLOPs"], rows)
+
+
+def import_weights(
+    source: Path, out: Path, resolution: int | None, names: Path | None, cfg: Path | None
+) -> None:
+    if out.suffix.lower() not in (".safetensors", ".onnx"):
+        raise ModelError(f"{out}: the model to write must end in .safetensors or .onnx")
+    if out.exists():
+        raise ModelError(f"{out}: already exists; remove it, or choose another name")
+    weights = read_weights(source)
+    card = weights.card
+    if resolution is not None:
+        if faults := size_faults("--resolution", card, resolution):
+            raise ParamsError(faults[0])
+        card = replace(card, resolution=resolution)
+    if names:
+        card = replace(card, classes=_read_names(names, len(card.classes)))
+    if cfg:
+        if card.head != "yolov2":
+            raise ParamsError(f"--cfg is for YOLOv2's anchors, and {source} holds {card.name}")
+        card = replace(card, anchors=read_anchors(cfg))
+
+    network = require_detector(replace(weights, card=card), source)
+    if out.suffix.lower() == ".onnx":
+        from yoloforge.deploy.export import write_onnx  # which takes seconds to load
+
+        with replacing(out) as draft:
+            write_onnx(network.fused(), draft, ExportParams.opset)
+    else:
+        save_network(network, out)
+
+    console.say(f"{card.name}: {card.shape}. Classes ({len(card.classes)}): {few(card.classes)}")
+    if source.suffix.lower() == ".weights":
+        assumed = [what for what, given in (("--names", names), ("--cfg", cfg)) if not given]
+        if assumed:
+            console.say(
+                "A .weights file has no class names or anchors, so the published ones stand in. "
+                f"For a model of your own, give {' and '.join(assumed)}."
+            )
+    console.say(f"Wrote {out}. Next: yoloforge predict {shlex.quote(str(out))} IMAGES --out DIR")
+
+
+def _read_names(path: Path, count: int) -> tuple[str, ...]:
+    names = tuple(filter(None, map(str.strip, read_text(path).splitlines())))
+    if len(names) != count:
+        raise ModelError(
+            f"{path}: has {len(names)} names, one to a line, but the model has {count}"
+        )
+    return names

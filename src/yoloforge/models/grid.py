@@ -1,0 +1,138 @@
+"""The grid of slots, which gives a head's outputs their meaning.
+
+A slot is one anchor at one cell of one level. Slots are ordered by level (finest first), anchor,
+row and column. With anchors, each holds x, y, w, h, objectness and one logit per class. Without,
+it holds `BINS` logits for the distance to each side of the box, and one per class.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from yoloforge.models.card import Card
+from yoloforge.models.families import Anchors
+
+BOX, OBJECTNESS, CLASSES = slice(0, 4), 4, slice(5, None)
+
+BINS = 16
+SIDES, POINT_CLASSES = slice(0, 4 * BINS), slice(4 * BINS, None)
+
+MIN_FIT = 1 / 4
+"""YOLOv7 decodes a side to at most four times its anchor's, so a worse fit is out of reach."""
+
+
+class Grid(nn.Module, ABC):
+    """Where each slot lies, for one input size."""
+
+    anchors_wh: Tensor
+    """[level, anchor, 2], in pixels."""
+    strides: Tensor
+    """[level]"""
+    cells_wh: Tensor
+    """[level, 2]: columns and rows."""
+    first_slot: Tensor
+    """[level, anchor]: the slot of the top left cell."""
+    level: Tensor
+    """[slot]"""
+    priors: Tensor
+    """[slot, 5]: column, row, stride, anchor width and anchor height."""
+
+    def __init__(self, anchors: Anchors, strides: Sequence[int], height: int, width: int) -> None:
+        super().__init__()
+        self.height, self.width = height, width
+        self.levels = [(stride, height // stride, width // stride) for stride in strides]
+        """Stride, rows and columns of each level, as plain numbers."""
+        planes = []  # one for each anchor of each level
+        for (stride, rows, columns), level in zip(self.levels, anchors, strict=True):
+            cells_xy = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1)
+            for anchor_wh in level:
+                shared = torch.tensor([stride, *anchor_wh], dtype=torch.float32)
+                planes.append(torch.cat([cells_xy, shared.expand(len(cells_xy), 3)], 1))
+        slots = torch.tensor([len(plane) for plane in planes])
+        buffers = {
+            "anchors_wh": torch.tensor(anchors, dtype=torch.float32),
+            "strides": torch.tensor(strides, dtype=torch.float32),
+            "cells_wh": torch.tensor([(columns, rows) for _, rows, columns in self.levels]),
+            "first_slot": (slots.cumsum(0) - slots).view(len(strides), -1),
+            "level": torch.repeat_interleave(slots.view(len(strides), -1).sum(1)),
+            "priors": torch.cat(planes),
+        }
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    def places(self, slots: Tensor | None = None) -> list[Tensor]:
+        """The cell [..., 2], stride [..., 1] and anchor [..., 2] of all slots, or of these."""
+        return list((self.priors if slots is None else self.priors[slots]).split([2, 1, 2], -1))
+
+    @abstractmethod
+    def boxes(self, logits: Tensor, slots: Tensor | None = None) -> Tensor:
+        """Decodes the logits [..., field] of all slots, or of the given ones, to boxes [..., 4]."""
+
+    @abstractmethod
+    def scores(self, logits: Tensor) -> Tensor:
+        """[..., field] -> [..., class]"""
+
+
+def _around(centre_xy: Tensor, size_wh: Tensor) -> Tensor:
+    return torch.cat([centre_xy - size_wh / 2, centre_xy + size_wh / 2], -1)
+
+
+class Yolov7Grid(Grid):
+    """A centre reaches half a cell beyond its own, and each class has a score of its own."""
+
+    def boxes(self, logits: Tensor, slots: Tensor | None = None) -> Tensor:
+        cell_xy, stride, anchor_wh = self.places(slots)
+        offset_xy, growth_wh = (2 * logits[..., BOX].sigmoid()).split(2, -1)
+        return _around((cell_xy + offset_xy - 0.5) * stride, growth_wh.square() * anchor_wh)
+
+    def scores(self, logits: Tensor) -> Tensor:
+        objectness, classes = logits[..., OBJECTNESS, None].sigmoid(), logits[..., CLASSES]
+        is_trained = classes.shape[-1] > 1
+        return objectness * classes.sigmoid() if is_trained else objectness
+
+
+class Yolov2Grid(Grid):
+    """Direct location prediction: a centre stays in its cell. Classes share one softmax."""
+
+    def boxes(self, logits: Tensor, slots: Tensor | None = None) -> Tensor:
+        cell_xy, stride, anchor_wh = self.places(slots)
+        offset_xy, growth_wh = logits[..., BOX].split(2, -1)
+        # A side of twice the input's already spans it, wherever the centre is.
+        size_wh = (anchor_wh * growth_wh.exp()).clamp(max=2 * max(self.height, self.width))
+        return _around((cell_xy + offset_xy.sigmoid()) * stride, size_wh)
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits[..., OBJECTNESS, None].sigmoid() * logits[..., CLASSES].softmax(-1)
+
+
+class PointGrid(Grid):
+    """One slot at the centre of each cell. Its anchor, eight cells square, serves ATSS alone."""
+
+    def __init__(self, strides: Sequence[int], height: int, width: int) -> None:
+        super().__init__(tuple(((8 * s, 8 * s),) for s in strides), strides, height, width)
+
+    def points(self, slots: Tensor | None = None) -> Tensor:
+        cell_xy, stride, _ = self.places(slots)
+        return (cell_xy + 0.5) * stride
+
+    def anchor_boxes(self, slots: Tensor) -> Tensor:
+        return _around(self.points(slots), self.places(slots)[2])
+
+    def boxes(self, logits: Tensor, slots: Tensor | None = None) -> Tensor:
+        bins = torch.arange(BINS, dtype=logits.dtype, device=logits.device)
+        cells = logits[..., SIDES].unflatten(-1, (4, BINS)).softmax(-1) @ bins
+        before_xy, after_xy = (cells * self.places(slots)[1]).split(2, -1)
+        return torch.cat([self.points(slots) - before_xy, self.points(slots) + after_xy], -1)
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits[..., POINT_CLASSES].sigmoid()
+
+
+def grid_of(card: Card, side: int | None = None) -> Grid:
+    """Anchors keep their size in pixels, whatever the input's `side`."""
+    strides, side = card.blueprint.strides, side or card.resolution
+    if card.anchor_free:
+        return PointGrid(strides, side, side)
+    return (Yolov2Grid if card.head == "yolov2" else Yolov7Grid)(card.anchors, strides, side, side)

@@ -1,0 +1,1 @@
+"""A loss for each head."""

@@ -1,0 +1,108 @@
+"""What the losses share: assignment for both heads, ignored regions, and the auxiliary term."""
+
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from yoloforge.config import AssignerName
+from yoloforge.models.grid import Grid
+from yoloforge.models.network import Logits
+from yoloforge.training.assignment import anchor_free, with_anchors
+from yoloforge.training.assignment.matches import Assigner, Matches
+from yoloforge.training.augment import Targets
+
+ASSIGNERS: dict[AssignerName, Assigner] = {
+    "simota": with_anchors.simota,
+    "simota-shared": with_anchors.simota_shared,
+    "static": with_anchors.static,
+    "best-anchor": with_anchors.best_anchor,
+    "task-aligned": anchor_free.task_aligned,
+    "fcos": anchor_free.fcos,
+    "atss": anchor_free.atss,
+}
+
+
+class Gains(NamedTuple):
+    box: float
+    objectness: float
+    classes: float
+    aux: float
+
+
+class Assignment(NamedTuple):
+    lead: Matches
+    aux: Matches | None
+
+
+class Loss(nn.Module, ABC):
+    """Gives the box, objectness and class terms as one tensor, with their gains applied."""
+
+    term_gains: Tensor
+
+    def __init__(self, grid: Grid, assigner: AssignerName, gains: Gains) -> None:
+        super().__init__()
+        self.grid, self.assigner, self.aux_gain = grid, assigner, gains.aux
+        self.register_buffer("term_gains", torch.tensor(gains[:3]), persistent=False)
+
+    @torch.no_grad()
+    def assign(self, logits: Logits, targets: Targets) -> Assignment:
+        """Lead-guided, coarse to fine: the lead head's predictions choose for both heads."""
+        assign = partial(ASSIGNERS[self.assigner], self.grid, logits.lead, targets)
+        if logits.aux is None:
+            return Assignment(assign(coarse=False, top=10), None)
+        # The release doubles the lead head's positives too, which costs accuracy in short runs.
+        lead_top = 20 if self.assigner == "simota-shared" else 10
+        return Assignment(assign(coarse=False, top=lead_top), assign(coarse=True, top=20))
+
+    def forward(
+        self, logits: Logits, targets: Targets, assignment: Assignment, warming_up: Tensor
+    ) -> Tensor:
+        """`warming_up` is a scalar: 1 while the learning rate rises, and then 0."""
+        ignored = self._ignored_slots(targets.ignored)
+        terms = self._terms(logits.lead, targets, assignment.lead, ignored, warming_up)
+        if logits.aux is not None and assignment.aux is not None:
+            aux = self._terms(logits.aux, targets, assignment.aux, ignored, warming_up)
+            terms = terms + self.aux_gain * aux
+        return self.term_gains * terms
+
+    @abstractmethod
+    def _terms(
+        self,
+        logits: Tensor,
+        targets: Targets,
+        matches: Matches,
+        ignored: Tensor,
+        warming_up: Tensor,
+    ) -> Tensor:
+        """The three terms for one head, without their gains."""
+
+    def _ignored_slots(self, regions: Tensor) -> Tensor:
+        """[batch, region, 4] -> [batch, slot]: true where a slot's cell touches a region."""
+        x1, y1, x2, y2 = regions[..., None].unbind(-2)
+        levels = []
+        for stride, rows, columns in self.grid.levels:
+            top, left = (stride * torch.arange(n, device=regions.device) for n in (rows, columns))
+            in_rows = (y1 < top + stride) & (y2 > top)
+            in_columns = (x1 < left + stride) & (x2 > left)
+            touched = in_rows.float().mT @ in_columns.float() > 0  # [batch, row, column]
+            levels.append(touched.flatten(1).tile(self.grid.first_slot.shape[1]))
+        return torch.cat(levels, 1)
+
+
+def on_slots(values: Tensor, matches: Matches, slot_count: int) -> Tensor:
+    """[batch, pair] -> [batch, slot]: the largest value of a slot's positive pairs, or else -1."""
+    spread = values.new_full((len(values), slot_count), -1)
+    return spread.scatter_reduce_(1, matches.slots, values.where(matches.positive, -1), "amax")
+
+
+def one_hot(classes: Tensor, count: int) -> Tensor:
+    """As PyTorch's, which reads the largest class back from the device."""
+    return classes[..., None] == torch.arange(count, device=classes.device)
+
+
+def bce(logits: Tensor, wanted: Tensor) -> Tensor:
+    return F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")

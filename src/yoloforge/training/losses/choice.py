@@ -1,0 +1,33 @@
+"""The loss that goes with a model's head, and its gains where the settings leave them open."""
+
+from yoloforge.config import ASSIGNERS_OF, HeadName, LossParams
+from yoloforge.models.card import Card
+from yoloforge.models.grid import grid_of
+from yoloforge.training.losses.anchor_free import AnchorFreeLoss
+from yoloforge.training.losses.base import Gains, Loss
+from yoloforge.training.losses.yolov2 import RegionLoss
+from yoloforge.training.losses.yolov7 import Yolov7Loss
+
+_GAINS: dict[HeadName, tuple[float, float, float]] = {
+    "yolov7": (0.1, 1, 0.5),
+    "yolov2": (1, 1, 1),
+    "anchor-free": (7.5, 0, 0.5),
+}
+
+
+def loss_for(card: Card, params: LossParams, side: int | None = None) -> Loss:
+    """For inputs of `side`, which is the card's resolution unless given."""
+    grid, assigner = grid_of(card, side), params.assigner or ASSIGNERS_OF[card.head][0]
+    given = params.box, params.objectness, params.classes
+    box, objectness, classes = (g or own for g, own in zip(given, _GAINS[card.head], strict=True))
+    if card.head != "yolov7":
+        kind = AnchorFreeLoss if card.anchor_free else RegionLoss
+        return kind(grid, assigner, Gains(box, objectness, classes, params.aux))
+    levels = 3 / len(grid.levels)  # YOLOv7's gains are those for 3 levels, 640 px and 80 classes
+    gains = Gains(
+        box=box * levels,
+        objectness=objectness * levels * (card.resolution / 640) ** 2,
+        classes=classes * levels * len(card.classes) / 80,
+        aux=params.aux,
+    )
+    return Yolov7Loss(grid, assigner, gains, params.per_level, params.label_smoothing)

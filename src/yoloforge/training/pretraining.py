@@ -1,0 +1,132 @@
+"""Trains a backbone as a classifier, and then briefly at twice the resolution, as YOLOv2 does."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from yoloforge import console
+from yoloforge.config import PretrainParams
+from yoloforge.errors import ModelError
+from yoloforge.models.card import Card
+from yoloforge.models.network import backbone_of
+from yoloforge.models.storage import Weights
+from yoloforge.training.crops import from_boxes, from_folders
+from yoloforge.training.devices import best_device, make_reproducible
+from yoloforge.training.loop import Job
+from yoloforge.training.optimiser import FlatModel, Optimiser
+from yoloforge.training.pool import as_input
+from yoloforge.training.step import Schedule
+
+_HELD_OUT_SHARE = 10
+_HIGH_RESOLUTION_LR = 0.25
+_ZOOM, _SHIFT, _BRIGHTNESS = 0.3, 0.15, 0.3
+
+
+class Classifier(nn.Module):
+    def __init__(self, card: Card, classes: int) -> None:
+        super().__init__()
+        self.backbone = backbone_of(card)
+        self.output = nn.Linear(self.backbone.widths[-1], classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.output(self.backbone(images)[-1].mean((2, 3)))
+
+
+@dataclass(frozen=True)
+class Phase:
+    resolution: int
+    epochs: int
+    accuracy: float | None
+    """Top-1, on the pictures of a tenth of the images, which are held out."""
+
+
+def pretrain(job: Job, params: PretrainParams) -> tuple[Weights, list[Phase]]:
+    """A backbone for `job`, whose seed, start, flips and weight decay it follows."""
+    card, seed, start, detection = job.card, job.seed, job.start, job.params
+    pictures = (
+        from_folders(Path(params.source)) if params.source else from_boxes(job.split("train"), seed)
+    )
+    make_reproducible(device := best_device())
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = Classifier(card, pictures.class_count)
+    loaded = Weights.load(start.path).tensors if start else {}
+    model.load_state_dict(model.state_dict() | loaded)
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    factors = dict.fromkeys(loaded, detection.pretrained_lr_factor)
+    optimiser = Optimiser(FlatModel(model), detection.weight_decay, factors)
+
+    rng, phases = np.random.default_rng(seed), []
+    is_held_out = rng.permutation(len(pictures.groups)) % _HELD_OUT_SHARE == _HELD_OUT_SHARE - 1
+    is_held_out = is_held_out.repeat([len(group.classes) for group in pictures.groups])
+    plan = [(params.resolution, params.epochs, params.lr)]
+    if epochs := params.high_resolution_epochs:
+        plan.append((2 * params.resolution, epochs, _HIGH_RESOLUTION_LR * params.lr))
+    for side, epochs, lr in plan:
+        with tempfile.TemporaryDirectory() as scratch:
+            data = _Data(pictures.decode(side, Path(scratch)), pictures.classes, device)
+            batches = list(_batches(np.flatnonzero(~is_held_out), params.batch, epochs, rng))
+            schedule, title = Schedule(len(batches), lr), f"Pretraining at {side} px"
+            schedule.set_norm_momentum(model.train())
+            for step, rows in enumerate(console.track(batches, title, len(batches))):
+                images, classes = data[rows]
+                optimiser.gradient.zero_()
+                logits = model(_augment(images, detection.augment.flip, rng))
+                F.cross_entropy(logits, F.one_hot(classes, pictures.class_count).float()).backward()
+                if not optimiser.gradient.isfinite().all():
+                    raise ModelError("pretraining diverged; lower pretrain.lr")
+                optimiser.step(schedule.rates(step)[0], apply=torch.tensor(True, device=device))
+            accuracy = _accuracy(model, data, np.flatnonzero(is_held_out), params.batch)
+            phases.append(Phase(side, epochs, accuracy))
+    return Weights.of_backbone(replace(card, classes=()), model.backbone), phases
+
+
+@dataclass(frozen=True)
+class _Data:
+    pixels: NDArray[np.uint8]
+    classes: NDArray[np.int64]
+    device: torch.device
+
+    def __getitem__(self, rows: NDArray[np.intp]) -> tuple[Tensor, Tensor]:
+        pixels, classes = (
+            torch.from_numpy(a[rows]).to(self.device) for a in (self.pixels, self.classes)
+        )
+        return as_input(pixels), classes
+
+
+def _batches(
+    rows: NDArray[np.intp], batch: int, epochs: int, rng: np.random.Generator
+) -> Iterator[NDArray[np.intp]]:
+    """Whole batches only. Where there are fewer pictures than that, they repeat."""
+    for _ in range(epochs):
+        yield from np.resize(rng.permutation(rows), (max(1, len(rows) // batch), batch))
+
+
+def _augment(images: Tensor, flip: float, rng: np.random.Generator) -> Tensor:
+    def around(middle: float, reach: float, *shape: int) -> Tensor:
+        values = rng.uniform(middle - reach, middle + reach, (len(images), *shape))
+        return torch.from_numpy(values).to(images)
+
+    zoom, affine = around(1, _ZOOM), images.new_zeros(len(images), 2, 3)
+    affine[:, 0, 0] = torch.where(around(0.5, 0.5) < flip, -zoom, zoom)
+    affine[:, 1, 1], affine[:, :, 2] = zoom, around(0, 2 * _SHIFT, 2)
+    grid = F.affine_grid(affine, list(images.shape), align_corners=False)
+    moved = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    lit = (moved * around(1, _BRIGHTNESS, 1, 1, 1)).clamp(max=1)
+    return lit.contiguous(memory_format=torch.channels_last)
+
+
+@torch.no_grad()
+def _accuracy(model: Classifier, data: _Data, rows: NDArray[np.intp], batch: int) -> float | None:
+    right = 0
+    for first in range(0, len(rows), batch):
+        images, classes = data[rows[first : first + batch]]
+        right += int((model.eval()(images).argmax(1) == classes).sum())
+    return round(right / len(rows), 4) if len(rows) else None
