@@ -13,8 +13,10 @@ from support import run, shared
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_weights
 
+from yoloforge.cli.models import import_weights
 from yoloforge.errors import ModelError
 from yoloforge.models.families import FAMILIES
+from yoloforge.models.storage import read_card
 from yoloforge.pretrained.pickles import read_inert
 from yoloforge.pretrained.reading import read_weights
 
@@ -152,6 +154,16 @@ def test_the_official_trainers_checkpoint_gives_its_recorded_detections(tmp_path
         }
         for recorded in json.loads((folder / "detections.json").read_text())
     ]
+
+
+def test_import_overwrites_only_an_earlier_import(tmp_path):
+    source, out = shared("oracles/official_checkpoint/bccd-tiny.pt"), tmp_path / "m.safetensors"
+    for resolution in (128, 256):
+        import_weights(source, out, resolution, names=None, cfg=None)
+    assert read_card(out).resolution == 256
+    read_weights(source).save(out)
+    with pytest.raises(ModelError, match="is no earlier import"):
+        import_weights(source, out, 128, names=None, cfg=None)
 
 
 def archive_of(pickled, path):

@@ -1,5 +1,6 @@
 """`summary` and `import`."""
 
+import re
 import shlex
 from dataclasses import asdict, astuple, replace
 from pathlib import Path
@@ -18,6 +19,9 @@ from yoloforge.models.storage import require_detector, save_network
 from yoloforge.params import assign, check_params, parse_assignments
 from yoloforge.pretrained.darknet import read_anchors
 from yoloforge.pretrained.reading import read_weights
+
+_IMPORTED = re.compile(rb'"imported\\?": true')
+"""The mark in a card, as either kind of model file holds it."""
 
 
 def summarise(name: ModelName, classes: int, assignments: list[str], as_json: bool) -> None:
@@ -48,10 +52,10 @@ def import_weights(
 ) -> None:
     if out.suffix.lower() not in (".safetensors", ".onnx"):
         raise ModelError(f"{out}: the model to write must end in .safetensors or .onnx")
-    if out.exists():
-        raise ModelError(f"{out}: already exists; remove it, or choose another name")
+    if out.exists() and (content := out.read_bytes()) and not _IMPORTED.search(content):
+        raise ModelError(f"{out}: exists, and is no earlier import; choose another name")
     weights = read_weights(source)
-    card = weights.card
+    card = replace(weights.card, imported=True)
     if resolution is not None:
         if faults := size_faults("--resolution", card, resolution):
             raise ParamsError(faults[0])

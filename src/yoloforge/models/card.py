@@ -24,6 +24,8 @@ class Card(Design):
     activation: ActivationName | None = None
     darknet_reorg: bool = False
     """Whether YOLOv2's passthrough shuffles as Darknet's does, which weights from Darknet need."""
+    imported: bool = False
+    """Whether `yoloforge import` wrote the file, and so may write it again."""
     fused: bool = False
     max_detections: int = 300
 

@@ -79,7 +79,8 @@ def pretrain(job: Job, params: PretrainParams) -> tuple[Weights, list[Phase]]:
                 images, classes = data[rows]
                 optimiser.gradient.zero_()
                 logits = model(_augment(images, detection.augment.flip, rng))
-                F.cross_entropy(logits, F.one_hot(classes, pictures.class_count).float()).backward()
+                wanted = F.one_hot(classes, pictures.class_count)  # repeatable on CUDA
+                F.cross_entropy(logits, wanted.float()).backward()
                 if not optimiser.gradient.isfinite().all():
                     raise ModelError("pretraining diverged; lower pretrain.lr")
                 optimiser.step(schedule.rates(step)[0], apply=torch.tensor(True, device=device))

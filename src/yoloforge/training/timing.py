@@ -1,6 +1,6 @@
 """The processor time that a file in the cache took to make. It lies beside that file.
 
-Processor time, unlike the clock, does not depend on what else the machine is doing.
+Processor time depends far less than the clock does on what else the machine is doing.
 """
 
 from pathlib import Path

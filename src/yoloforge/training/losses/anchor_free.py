@@ -8,9 +8,7 @@ from torch import Tensor
 
 from yoloforge.boxes import complete_iou, iou
 from yoloforge.models.grid import BINS, POINT_CLASSES, SIDES, PointGrid
-from yoloforge.training.assignment.matches import Matches
-from yoloforge.training.augment import Targets
-from yoloforge.training.losses.base import Loss, bce, on_slots, one_hot
+from yoloforge.training.losses.base import Lesson, Loss, bce, on_slots, one_hot
 
 _DISTRIBUTION_SHARE = 1.5 / 7.5
 """DFL is part of the box term, at this weight beside CIoU."""
@@ -19,14 +17,8 @@ _DISTRIBUTION_SHARE = 1.5 / 7.5
 class AnchorFreeLoss(Loss):
     grid: PointGrid
 
-    def _terms(
-        self,
-        logits: Tensor,
-        targets: Targets,
-        matches: Matches,
-        ignored: Tensor,
-        warming_up: Tensor,
-    ) -> Tensor:
+    def _terms(self, logits: Tensor, lesson: Lesson) -> Tensor:
+        targets, matches, ignored, _ = lesson
         owner = on_slots(matches.boxes, matches, logits.shape[1])  # a point serves one box at most
         positive, owner = owner >= 0, owner.clamp(min=0)
         boxes, predicted = (

@@ -38,6 +38,17 @@ class Assignment(NamedTuple):
     aux: Matches | None
 
 
+class Lesson(NamedTuple):
+    """What one head should learn from a batch."""
+
+    targets: Targets
+    matches: Matches
+    ignored: Tensor
+    """[batch, slot]: neither object nor background, unless matched."""
+    warming_up: Tensor
+    """A scalar: 1 while the learning rate rises, and then 0."""
+
+
 class Loss(nn.Module, ABC):
     """Gives the box, objectness and class terms as one tensor, with their gains applied."""
 
@@ -61,23 +72,15 @@ class Loss(nn.Module, ABC):
     def forward(
         self, logits: Logits, targets: Targets, assignment: Assignment, warming_up: Tensor
     ) -> Tensor:
-        """`warming_up` is a scalar: 1 while the learning rate rises, and then 0."""
-        ignored = self._ignored_slots(targets.ignored)
-        terms = self._terms(logits.lead, targets, assignment.lead, ignored, warming_up)
+        lesson = Lesson(targets, assignment.lead, self._ignored_slots(targets.ignored), warming_up)
+        terms = self._terms(logits.lead, lesson)
         if logits.aux is not None and assignment.aux is not None:
-            aux = self._terms(logits.aux, targets, assignment.aux, ignored, warming_up)
-            terms = terms + self.aux_gain * aux
+            coarse = lesson._replace(matches=assignment.aux)
+            terms = terms + self.aux_gain * self._terms(logits.aux, coarse)
         return self.term_gains * terms
 
     @abstractmethod
-    def _terms(
-        self,
-        logits: Tensor,
-        targets: Targets,
-        matches: Matches,
-        ignored: Tensor,
-        warming_up: Tensor,
-    ) -> Tensor:
+    def _terms(self, logits: Tensor, lesson: Lesson) -> Tensor:
         """The three terms for one head, without their gains."""
 
     def _ignored_slots(self, regions: Tensor) -> Tensor:

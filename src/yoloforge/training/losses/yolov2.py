@@ -5,9 +5,9 @@ from torch import Tensor
 
 from yoloforge.boxes import area, centres_xy, iou, sizes_wh
 from yoloforge.models.grid import BOX, CLASSES, OBJECTNESS
-from yoloforge.training.assignment.matches import Matches, at_slots, in_pieces
+from yoloforge.training.assignment.matches import at_slots, in_pieces
 from yoloforge.training.augment import Targets
-from yoloforge.training.losses.base import Loss, on_slots, one_hot
+from yoloforge.training.losses.base import Lesson, Loss, on_slots, one_hot
 
 _OBJECT_WEIGHT, _PRIOR_WEIGHT = 5, 0.01
 _SPARED_IOU = 0.6
@@ -15,14 +15,8 @@ _SPARED_IOU = 0.6
 
 
 class RegionLoss(Loss):
-    def _terms(
-        self,
-        logits: Tensor,
-        targets: Targets,
-        matches: Matches,
-        ignored: Tensor,
-        warming_up: Tensor,
-    ) -> Tensor:
+    def _terms(self, logits: Tensor, lesson: Lesson) -> Tensor:
+        targets, matches, ignored, warming_up = lesson
         grid, owned = self.grid, matches.positive
         boxes = targets.boxes.take_along_dim(matches.boxes[..., None], 1)
         predicted = grid.boxes(logits.detach())

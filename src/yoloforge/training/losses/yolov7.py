@@ -7,8 +7,7 @@ from yoloforge.boxes import complete_iou
 from yoloforge.config import AssignerName
 from yoloforge.models.grid import CLASSES, OBJECTNESS, Grid
 from yoloforge.training.assignment.matches import Matches, at_slots
-from yoloforge.training.augment import Targets
-from yoloforge.training.losses.base import Gains, Loss, bce, on_slots, one_hot
+from yoloforge.training.losses.base import Gains, Lesson, Loss, bce, on_slots, one_hot
 
 _BALANCE = {3: (4, 1, 0.4), 4: (4, 1, 0.25, 0.06)}
 """The weight of each level's objectness, by the number of levels."""
@@ -25,14 +24,8 @@ class Yolov7Loss(Loss):
         balance = torch.tensor(_BALANCE[len(grid.levels)]) / grid.level.bincount()
         self.register_buffer("slot_weights", balance[grid.level], persistent=False)
 
-    def _terms(
-        self,
-        logits: Tensor,
-        targets: Targets,
-        matches: Matches,
-        ignored: Tensor,
-        warming_up: Tensor,
-    ) -> Tensor:
+    def _terms(self, logits: Tensor, lesson: Lesson) -> Tensor:
+        targets, matches, ignored, _ = lesson
         matched, weights = at_slots(logits, matches.slots), self._weights(matches)
         boxes = targets.boxes.take_along_dim(matches.boxes[..., None], 1)
         quality = complete_iou(self.grid.boxes(matched, matches.slots), boxes)
