@@ -13,7 +13,7 @@ stages:
       - pipeline/start.py
       - build/fingerprints/start.json
       - build/fingerprints/weights.json
-    params: [model]
+    params: [model, train.freeze, search.trials, search.depth, search.width]
     outs:
       - build/start
 
@@ -76,9 +76,17 @@ stages:
       - build/dataset/train.json
       - build/dataset/train
       - build/start
-      - build/anchors.json
       - build/search/best.json
-    params: [seed, model, pretrain, train.weight_decay, train.pretrained_lr_factor, train.augment.flip]
+    params:
+      - seed
+      - model.name
+      - model.compound
+      - model.e_elan
+      - model.rep_conv
+      - pretrain
+      - train.weight_decay
+      - train.pretrained_lr_factor
+      - train.augment.flip
     outs:
       - build/pretrain
 

@@ -1,12 +1,16 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import stats
-from support import easy_dataset, load, run, runs_of, write
+from support import easy_dataset, load, run, runs_of, small_card, write
 
-from yoloforge.ablation.plan import read_plan
+from yoloforge.ablation.plan import Variant, read_plan
+from yoloforge.ablation.results import Outcome, summary
 from yoloforge.ablation.statistics import difference, mean_of
 from yoloforge.config import Params
 from yoloforge.errors import ParamsError
+from yoloforge.training.checkpoint import Epoch
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -23,8 +27,17 @@ def test_intervals_agree_with_scipys_tests(seed):
         assert found.excludes_zero == (test.pvalue < 0.05)
 
 
-def test_equal_scores_are_within_noise():
-    assert not difference([0.0, 0.0], [0.0, 0.0]).excludes_zero
+@pytest.mark.parametrize(
+    ("aps", "verdict"),
+    [([0.6, 0.61, 0.62], "better"), ([0.5, 0.52, 0.55], "within noise"), ([0, 0, 0], "worse")],
+)
+def test_verdicts(aps, verdict):
+    def outcomes(values):
+        blank, job = dict.fromkeys(Epoch.__annotations__, 0), SimpleNamespace(card=small_card())
+        return [Outcome(job, [Epoch(**blank | {"val_ap": ap})], {}, 1) for ap in values]
+
+    row = summary(Variant("idea", {}, Params()), outcomes(aps), outcomes([0.5, 0.51, 0.52]))
+    assert row["ap"]["verdict"] == verdict
 
 
 @pytest.mark.parametrize(
@@ -66,14 +79,14 @@ def test_variants_are_trained_compared_and_logged(tmp_path):
     }
     write(project / "ideas.yaml", {"seeds": 3, "variants": variants})
     done = run("yoloforge", "ablate", "ideas.yaml", cwd=project)
-    assert "within noise" in done.stdout
+    assert "worse" in done.stdout and "its settings are idle" in done.stderr
 
     baseline, stuck, twin = load(project / "reports/ablations/ideas.json")["variants"]
     assert (
         len(set(baseline["ap"]["by_seed"])) == 3
         and baseline["ap"]["by_seed"] == twin["ap"]["by_seed"]
     )
-    assert (stuck["ap"]["verdict"], twin["ap"]["verdict"]) == ("worse", "within noise")
+    assert (stuck["ap"]["verdict"], twin["ap"]["verdict"]) == ("worse", "no change")
     assert baseline["ap_at"]["96"]["by_seed"] != baseline["ap"]["by_seed"]
     assert baseline["seconds"] > 0 and baseline["gflops"] == stuck["gflops"] > 0
 

@@ -131,6 +131,8 @@ def test_init_fits_its_choices_to_a_named_model(tmp_path, with_data):
         (["--data", "nowhere"], "nowhere: no such folder"),
         (["--data", "."], "inside the dataset"),
         (["--set", "train.epoch=3"], "did you mean train.epochs"),
+        (["--set", "pretrain={epochs: 1, source: gone}"], "gone is not a folder"),
+        (["--set", "pretrain.epochs=1", "--set", "train.freeze=[backbon]"], "no part 'backbon'"),
         (["--set", "train.epochs"], "write key=value"),
     ],
 )

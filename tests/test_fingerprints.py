@@ -22,8 +22,8 @@ def test_a_fingerprint_covers_every_module_that_python_loads(stage):
 @pytest.mark.parametrize(
     ("name", "stages"),
     [
-        ("yoloforge/training/losses/yolov7.py", {"search", "pretrain", "train"}),
-        ("yoloforge/training/pretraining.py", {"pretrain"}),
+        ("yoloforge/training/losses/yolov7.py", {"search", "train"}),
+        ("yoloforge/training/classifier.py", {"pretrain"}),
         ("yoloforge/cluster/trials.py", {"search"}),
         ("yoloforge/data/formats/voc.py", {"ingest"}),
         ("yoloforge/deploy/export.py", {"export"}),

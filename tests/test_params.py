@@ -59,6 +59,10 @@ def test_the_template_has_the_default_recipe():
         ("model: {anchor_free: true}\ntrain: {loss: {objectness: 2}}", "has no objectness"),
         ("model: {anchor_free: true}\nanchors: {method: stock}", "has no anchors"),
         ("model: {weights: a.pt}\npretrain: {epochs: 1}", "pretrain.epochs: would change"),
+        (
+            "model: {name: yolov7-w6, resolution: 64}\ntrain: {batch: 1}",
+            "two images for each worker",
+        ),
         ("train: {freeze: [backbone]}", "at their random start"),
         ("model: {resolution: 64}\ntrain: {augment: {multi_scale: 0.2}}", "would never change"),
         ("search: {resolution: [128, 100]}", r"search\.resolution: is 100"),

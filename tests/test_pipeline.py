@@ -200,7 +200,7 @@ def test_case_26_code_changes_are_seen_and_false_ones_are_not(copy, tmp_path, ch
     else:
         run(sys.executable, "-m", "compileall", "-q", package, copy / "pipeline")
     run("dvc", "repro", "fingerprint", cwd=copy, env=env)
-    assert stale(copy) == (set() if change == "import" else {"search", "pretrain", "train"})
+    assert stale(copy) == (set() if change == "import" else {"search", "train"})
 
 
 def test_an_experiment_retrains_without_searching_again(copy):

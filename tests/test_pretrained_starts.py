@@ -126,7 +126,8 @@ def test_a_backbone_is_pretrained_further_and_scored_at_several_sizes(tmp_path):
         Weights.load(project / f"build/{name}.safetensors").tensors[stem]
         for name in ("start/weights", "pretrain/backbone", "train/weights")
     )
-    assert 0 < (pretrained - fetched).abs().max() < 0.02 > (trained - pretrained).abs().max() > 0
+    assert 0 < (pretrained - fetched).abs().max() < 0.02
+    assert 0 < (trained - pretrained).abs().max() < 0.02
     assert list(load(project / "reports/resolutions.json")) == ["96"]
     assert "val at 96 px" in (project / "reports/report.html").read_text()
     assert {"test/ap_at_96_px", "pretrain/accuracy_at_64"} <= runs_of(project)[1][

@@ -106,7 +106,7 @@ class ModelParams(Design):
     weights: str | None = _bounded(None, min_length=1)
 
     @property
-    def is_pretrained(self) -> bool:
+    def brings_weights(self) -> bool:
         return bool(self.weights or self.backbone)
 
 

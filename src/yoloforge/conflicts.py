@@ -1,6 +1,7 @@
 """Settings that are each possible, but make no sense together."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from yoloforge.config import ASSIGNERS_OF, Design, Params, coarsest_stride, input_sides
 
@@ -27,6 +28,16 @@ def _of_sizes(params: Params) -> Iterator[str]:
         yield from size_faults("search.resolution", model, *params.search.resolution)
     if params.pretrain.epochs:
         yield from size_faults("pretrain.resolution", model, params.pretrain.resolution)
+    searched = params.search.resolution if params.search.trials else ()
+    sides = [
+        input_sides(replace(model, resolution=s), multi_scale)[0]
+        for s in (model.resolution, *searched)
+    ]
+    if min(sides) == coarsest_stride(model.name) and params.train.batch == params.train.workers:
+        yield (
+            f"train.batch: at {min(sides)} px the coarsest level is one cell, so batch norm needs "
+            "two images for each worker; raise the batch or the resolution"
+        )
     if multi_scale and len(input_sides(model, multi_scale)) == 1:
         yield (
             f"train.augment.multi_scale: {multi_scale:g} of {model.resolution} px is less than one "
@@ -72,7 +83,7 @@ def _of_start(params: Params) -> Iterator[str]:
             "pretrain.epochs: would change the backbone under the neck that model.weights brings; "
             "set it to 0, or model.weights to null"
         )
-    if params.train.freeze and not (model.is_pretrained or pretrain.epochs):
+    if params.train.freeze and not (model.brings_weights or pretrain.epochs):
         yield (
             "train.freeze: would keep layers at their random start; "
             "set model.weights, model.backbone or pretrain.epochs, or make it []"

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from yoloforge.config import DataParams, ModelParams, PretrainParams
-from yoloforge.data.class_folders import class_folders
+from yoloforge.data.class_folders import class_folders_digest
 from yoloforge.data.folder import Folder
 from yoloforge.data.reading import read_dataset
 from yoloforge.errors import ParamsError
@@ -109,7 +109,4 @@ def weights_fingerprint(params: ModelParams, outputs: Path) -> str | None:
 
 
 def pretrain_fingerprint(params: PretrainParams) -> str | None:
-    if not (params.epochs and params.source):
-        return None
-    classes = class_folders(Path(params.source)).values()
-    return digest([[file_digest(path) for path in paths] for paths in classes])
+    return class_folders_digest(Path(params.source)) if params.epochs and params.source else None

@@ -66,7 +66,7 @@ def _explain(fault: Mapping[str, Any]) -> str:
         case "dataclass_type":
             return f"{key or 'the file'}: is {fault['input']!r}, but should hold `key: value` lines"
         case "tuple_type" | "too_short":
-            return f"{key}: is {fault['input']!r}, but should be a list of values, as in [1, 2]"
+            return f"{key}: is {fault['input']!r}, but should be a list of values, in [brackets]"
     return f"{key}: is {fault['input']!r}, but {fault['msg'].removeprefix('Input ')}"
 
 

@@ -4,8 +4,9 @@ import os
 from functools import cached_property
 from pathlib import Path
 
-from yoloforge.config import Params
+from yoloforge.config import Params, Shape
 from yoloforge.errors import YoloforgeError
+from yoloforge.files import read_json
 from yoloforge.params import load_params
 
 
@@ -30,8 +31,8 @@ class Project:
         self.best_trial = build / "search/best.json"
         self.trials = build / "search/trials.json"
         self.search_table = reports / "search.csv"
-        self.pretrain_phases = build / "pretrain/phases.json"
-        self.pretrained_weights = build / "pretrain/backbone.safetensors"
+        self.classifier_phases = build / "pretrain/phases.json"
+        self.classifier_backbone = build / "pretrain/backbone.safetensors"
         self.weights = build / "train/weights.safetensors"
         self.run = build / "train/run.json"
         self.training_table = reports / "training.csv"
@@ -56,6 +57,10 @@ class Project:
     @cached_property
     def params(self) -> Params:
         return load_params(self.params_file)
+
+    def winning_shape(self) -> Shape:
+        best = read_json(self.best_trial)
+        return Shape(depth=best["depth"], width=best["width"], resolution=best["resolution"])
 
     def predictions(self, split: str) -> Path:
         return self._predictions / f"{split}.json"

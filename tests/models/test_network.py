@@ -108,6 +108,8 @@ def test_darknets_reorg():
     ("name", "message"),
     [
         ("resnet18.a1_in1", "did you mean resnet18.a1_in1k"),
+        ("inception_v3", "exactly strides 8, 16 and 32"),
+        ("mambaout_femto", "exactly strides 8, 16 and 32"),
         ("hf-hub:someone/model", "no pretrained model"),
         ("vit_tiny_patch16_224", "choose a convolutional model"),
     ],

@@ -1,16 +1,18 @@
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 from support import HEADS, small_card, used_network
 
-from yoloforge.config import ModelParams
+from yoloforge.config import ModelParams, Params, SearchParams
 from yoloforge.errors import ParamsError
 from yoloforge.models.network import Decoded, Network
 from yoloforge.models.storage import Weights, save_network
-from yoloforge.pretrained.reading import check_agreement, inherit, read_weights
+from yoloforge.pretrained.agreement import check_agreement, check_frozen, check_start, inherit
+from yoloforge.pretrained.reading import read_weights
 from yoloforge.pretrained.transfer import transfer
-from yoloforge.training.starting import Start, check_frozen, first_network
+from yoloforge.training.starting import Start, first_network
 
 IMAGES = torch.rand(8, 3, 64, 64, generator=torch.manual_seed(0))
 
@@ -71,9 +73,43 @@ def test_the_weights_fix_the_architecture():
             check_agreement(replace(model, **changes), source)
 
 
-def test_only_real_parts_can_be_frozen():
-    check_frozen(small_card(), ("backbone.stages.1", "neck", "lead.widen"))
-    with pytest.raises(ParamsError, match=r"no part 'backbone\.stage'.* backbone\.stages\.0"):
-        check_frozen(small_card(), ("backbone.stage",))
-    with pytest.raises(ParamsError, match="something left to train"):
-        check_frozen(small_card(), ("lead",))
+def test_a_search_cannot_leave_the_weights_width():
+    search, model = (
+        SearchParams(trials=2, width=(0.125, 0.5)),
+        ModelParams(weights="w", width=0.125),
+    )
+    with pytest.raises(ParamsError, match=r"search\.width: is 0\.5, but they need 0\.125"):
+        check_start(Params(model=model, search=search), small_card())
+
+
+def test_a_backbone_alone_fixes_only_itself():
+    darknet = small_card(name="yolov2").of_backbone()
+    model = ModelParams(weights="w", name="yolov2", width=0.125, implicit=True, rep_conv="heads")
+    check_agreement(model, darknet)
+    with pytest.raises(ParamsError, match=r"model\.width"):
+        check_agreement(replace(model, width=0.5), darknet)
+    timm = small_card(backbone="resnet18").of_backbone()
+    check_agreement(ModelParams(weights="w", name="yolov7", backbone="resnet18", width=0.5), timm)
+
+
+def test_an_anchor_free_head_keeps_its_classes_however_many_it_had():
+    source = used_network(small_card(40, anchor_free=True))
+    target = Network(inherit(small_card(2, anchor_free=True), source.card)).eval()
+    assert "afresh" not in transfer(weights_of(source), target).summary
+    torch.testing.assert_close(target(IMAGES).lead, source(IMAGES).lead[..., :66])
+
+
+@pytest.mark.parametrize(
+    ("part", "source", "message"),
+    [
+        ("backbone.stages.1", None, None),
+        ("lead.head", small_card(3), None),
+        ("backbone.stage", None, r"no part 'backbone\.stage'.* backbone\.stages\.0"),
+        ("neck", small_card().of_backbone(), "would stay random"),
+        ("lead.head", small_card(1), "would stay random"),
+        ("lead", small_card(), "something left to train"),
+    ],
+)
+def test_only_trained_parts_can_be_frozen(part, source, message):
+    with pytest.raises(ParamsError, match=message) if message else nullcontext():
+        check_frozen(small_card(), (part,), source)

@@ -13,7 +13,8 @@ from yoloforge.models.blocks import Conv
 from yoloforge.models.network import Network
 from yoloforge.training.optimiser import FlatModel, Optimiser, orthogonalise
 from yoloforge.training.pool import Pool
-from yoloforge.training.step import COUNTERS, Schedule, Step
+from yoloforge.training.schedule import Schedule
+from yoloforge.training.step import COUNTERS, Step
 
 META = torch.device("meta")
 SCHEDULE = Schedule(steps=100, lr=0.008)

@@ -31,6 +31,8 @@ class Plan:
 
 
 def read_plan(path: Path, baseline: Params) -> Plan:
+    if not path.is_file():
+        raise ParamsError(f"{path}: no such file; write one that names the variants:{_EXAMPLE}")
     document = read_yaml(path)
     baseline = replace(baseline, search=SearchParams())  # which an ablation does not run
     variants = document.get("variants") if isinstance(document, dict) else None

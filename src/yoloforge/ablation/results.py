@@ -44,6 +44,8 @@ def summary(variant: Variant, outcomes: list[Outcome], baseline: list[Outcome]) 
     def compared(values: list[float], theirs: list[float]) -> dict[str, Any]:
         gap = difference(values, theirs)
         verdict = ("better" if gap.mean > 0 else "worse") if gap.excludes_zero else "within noise"
+        if [o.history for o in outcomes] == [o.history for o in baseline]:
+            verdict = "no change"
         against = {} if outcomes is baseline else {"difference": asdict(gap), "verdict": verdict}
         return {"by_seed": values, **asdict(mean_of(values)), **against}
 

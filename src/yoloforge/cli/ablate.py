@@ -20,8 +20,9 @@ def ablate(file: Path) -> None:
 
     # Imported here, so that a mistake in the file is reported before PyTorch and Ray have loaded.
     from yoloforge.ablation.results import FORMAT, summary
+    from yoloforge.ablation.tracking import log_ablation
+    from yoloforge.ablation.trials import train_variants
     from yoloforge.reporting.plots import ablation_plot
-    from yoloforge.stages.ablation import log_ablation, train_variants
 
     console.say(
         f"Training params.yaml and {len(plan.variants) - 1} variants, "
@@ -61,6 +62,10 @@ def _show(rows: list[dict[str, Any]]) -> None:
         console.say("")
         header = ["variant", f"val AP at {side} px", "difference", ""]
         console.table(header, [(row["name"], *scores(row["ap_at"][side])) for row in rows])
+    if any(row["ap"].get("verdict") == "no change" for row in rows):
+        console.warn(
+            "a variant with no change trained exactly as the baseline: its settings are idle"
+        )
     console.say(
         "\n± is a 95% interval over seeds. A difference whose interval holds 0 is within noise."
     )

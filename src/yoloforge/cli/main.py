@@ -37,9 +37,9 @@ def init(
     settings: Settings = None,
 ) -> None:
     """Make a git and DVC project that is ready for `dvc repro`."""
-    from yoloforge.cli import datasets
+    from yoloforge.cli import init
 
-    datasets.init(folder, data, images, settings or [])
+    init.init(folder, data, images, settings or [])
 
 
 @app.command()
@@ -55,9 +55,9 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Read and audit a dataset, as the pipeline would."""
-    from yoloforge.cli import datasets
+    from yoloforge.cli import check
 
-    datasets.check(path, images, format_name, coco, as_json)
+    check.check(path, images, format_name, coco, as_json)
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections import Counter
 from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from yoloforge.models.cost import cost_by_part
 from yoloforge.models.families import FAMILIES
 from yoloforge.models.storage import require_detector, save_network
 from yoloforge.params import assign, check_params, parse_assignments
-from yoloforge.pretrained.darknet import read_anchors
+from yoloforge.pretrained.darknet import ASSUMPTION, read_anchors
 from yoloforge.pretrained.reading import read_weights
 
 _IMPORTED = re.compile(rb'"imported\\?": true')
@@ -80,10 +81,7 @@ def import_weights(
     if source.suffix.lower() == ".weights":
         assumed = [what for what, given in (("--names", names), ("--cfg", cfg)) if not given]
         if assumed:
-            console.say(
-                "A .weights file has no class names or anchors, so the published ones stand in. "
-                f"For a model of your own, give {' and '.join(assumed)}."
-            )
+            console.say(f"{ASSUMPTION} For your own, give {' and '.join(assumed)}.")
     console.say(f"Wrote {out}. Next: yoloforge predict {shlex.quote(str(out))} IMAGES --out DIR")
 
 
@@ -93,4 +91,6 @@ def _read_names(path: Path, count: int) -> tuple[str, ...]:
         raise ModelError(
             f"{path}: has {len(names)} names, one to a line, but the model has {count}"
         )
+    if repeated := [name for name, times in Counter(names).items() if times > 1]:
+        raise ModelError(f"{path}: names {few(repeated)} more than once; give each class its own")
     return names

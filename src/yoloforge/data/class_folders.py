@@ -5,6 +5,7 @@ from pathlib import Path
 from yoloforge.data.folder import walk
 from yoloforge.data.images import IMAGE_SUFFIXES
 from yoloforge.errors import DatasetError
+from yoloforge.files import digest, file_digest
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
@@ -30,3 +31,7 @@ def class_folders(source: Path) -> dict[str, list[Path]]:
             f"pretrain.source: {source} needs a folder of images for each of two or more classes"
         )
     return classes
+
+
+def class_folders_digest(source: Path) -> str:
+    return digest([list(map(file_digest, paths)) for paths in class_folders(source).values()])

@@ -8,7 +8,14 @@ from typing import Any
 
 from yoloforge.config import Design
 from yoloforge.errors import ModelError
-from yoloforge.models.families import FAMILIES, ActivationName, Anchors, Blueprint, Yolov7
+from yoloforge.models.families import (
+    FAMILIES,
+    ActivationName,
+    Anchors,
+    Blueprint,
+    Yolov7,
+    scale_width,
+)
 
 FORMAT = 2
 """Format 1 has fewer fields, and reads as their defaults."""
@@ -24,6 +31,8 @@ class Card(Design):
     activation: ActivationName | None = None
     darknet_reorg: bool = False
     """Whether YOLOv2's passthrough shuffles as Darknet's does, which weights from Darknet need."""
+    class_tower: int | None = None
+    """The width of the anchor-free head's class tower, where it came with trained weights."""
     imported: bool = False
     """Whether `yoloforge import` wrote the file, and so may write it again."""
     fused: bool = False
@@ -47,6 +56,17 @@ class Card(Design):
             plan = plan.compounded(self.compound)
         switches = {name: value for name, value in self.switches.items() if hasattr(plan, name)}
         return replace(plan.scaled(self.depth, self.width), **switches)
+
+    @property
+    def class_tower_width(self) -> int:
+        for_classes = scale_width(len(self.classes) + scale_width(60, self.width), 1)
+        return self.class_tower or max(self.blueprint.lead_widths[0], for_classes)
+
+    def of_backbone(self) -> "Card":
+        """Only what decides the backbone."""
+        own = ("name", "depth", "width", "compound", "activation", "e_elan", "rep_conv")
+        settings = {name: getattr(self, name) for name in (["backbone"] if self.backbone else own)}
+        return Card(**settings, classes=(), anchors=())
 
     def to_metadata(self) -> dict[str, str]:
         # One key only: safetensors writes several in a random order.

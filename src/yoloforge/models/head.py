@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from yoloforge.models.blocks import Foldable, Kit, conv_with
 from yoloforge.models.card import Card
-from yoloforge.models.families import scale_width
 from yoloforge.models.grid import BINS, CLASSES, OBJECTNESS
 
 
@@ -72,7 +71,7 @@ class AnchorFreeHead(nn.Module):
         super().__init__()
         classes = len(card.classes)
         for_box = max(widths[0] // 4, 16)
-        for_class = max(widths[0], scale_width(classes + scale_width(60, card.width), 1))
+        for_class = card.class_tower_width
 
         def tower(inputs: int, width: int) -> nn.Sequential:
             return nn.Sequential(kit.conv(inputs, width, 3), kit.conv(width, width, 3))

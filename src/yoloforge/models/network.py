@@ -99,6 +99,11 @@ def _fold_children(module: nn.Module) -> None:
             _fold_children(child)
 
 
+def is_within(name: str, *parts: str) -> bool:
+    """Whether a module or tensor, by its dotted name, belongs to any of these parts."""
+    return any(f"{name}.".startswith(f"{part}.") for part in parts)
+
+
 def outline(card: Card) -> Network:
     """A network with shapes but no values, which takes no memory."""
     with torch.device("meta"):

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+from functools import cache
 from typing import Any
 
 import timm
@@ -35,6 +36,7 @@ class TimmBackbone(nn.Module):
         return self.model((images - self.mean) / self.deviation)
 
 
+@cache
 def feature_indices(name: str) -> list[int]:
     """Which of the model's feature maps the neck takes."""
     # Listed names only: timm would follow others, such as `hf-hub:...`, wherever they point.
@@ -43,17 +45,19 @@ def feature_indices(name: str) -> list[int]:
         guess = difflib.get_close_matches(name.removeprefix("timm/").lower(), known, n=1)
         advice = f"did you mean {guess[0]}?" if guess else "see timm.list_pretrained()"
         raise ParamsError(f"model.backbone: timm has no pretrained model {name!r}; {advice}")
-    unfit = ParamsError(
-        f"model.backbone: {name} does not give maps at strides 8, 16 and 32 for any input size; "
-        "choose a convolutional model, such as resnet18.a1_in1k"
-    )
     try:
         with torch.device("meta"):
             model: Any = timm.create_model(name, features_only=True)
-    except RuntimeError:  # how timm says that a model has no feature maps
-        raise unfit from None
-    strides = [feature["reduction"] for feature in model.feature_info.info]
-    if model.pretrained_cfg["fixed_input_size"] or not set(_STRIDES) <= set(strides):
-        raise unfit
-    last_at = {stride: index for index, stride in enumerate(strides)}
-    return [last_at[stride] for stride in _STRIDES]
+            last_at = {info["reduction"]: i for i, info in enumerate(model.feature_info.info)}
+            indices = [last_at[stride] for stride in _STRIDES]
+            model = timm.create_model(name, features_only=True, out_indices=indices)
+            found = [x.shape[1:] for x in model.eval()(torch.empty(1, 3, 64, 96))]
+        sizes = zip(model.feature_info.channels(), _STRIDES, strict=True)
+        if found == [(width, 64 // stride, 96 // stride) for width, stride in sizes]:
+            return indices
+    except (AssertionError, KeyError, RuntimeError):  # the ways in which timm's models object
+        pass
+    raise ParamsError(
+        f"model.backbone: {name} does not give maps at exactly strides 8, 16 and 32 for any "
+        "input size; choose a convolutional model that does, such as resnet18.a1_in1k"
+    )

@@ -20,6 +20,8 @@ from yoloforge.models.families import FAMILIES, Anchors, from_cells
 from yoloforge.models.network import Network, outline
 from yoloforge.models.storage import Weights
 
+ASSUMPTION = "A .weights file has no class names or anchors, so a published model's stand in."
+
 _VOC = """aeroplane, bicycle, bird, boat, bottle, bus, car, cat, chair, cow, diningtable, dog,
 horse, motorbike, person, pottedplant, sheep, sofa, train, tvmonitor"""
 _COCO = """person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light,
@@ -50,7 +52,7 @@ def read_darknet(path: Path) -> Weights:
     if len(values) == _count(one_class.backbone):
         backbone = Network(_CARD).backbone
         _fill(backbone, values)
-        return Weights.of_backbone(replace(_CARD, classes=(), darknet_reorg=False), backbone)
+        return Weights.of_backbone(_CARD.of_backbone(), backbone)
 
     for_each_class = _count(one_class.lead.head) // (5 + 1)
     further_classes, left_over = divmod(len(values) - _count(one_class), for_each_class)

@@ -18,7 +18,7 @@ _BY_CLASS = re.compile(r"\.head\.outputs\..*(weight|bias|scale)$")
 @dataclass(frozen=True)
 class Transfer:
     whole: frozenset[str]
-    """The tensors that were loaded as they are."""
+    """The tensors that have nothing new in them."""
     summary: str
 
 
@@ -42,15 +42,14 @@ def matching_classes(source: Card, target: Card) -> dict[int, int]:
 @torch.no_grad()
 def transfer(weights: Weights, network: Network) -> Transfer:
     source, target = weights.card, network.card
-    classes, whole, partly = matching_classes(source, target), set(), set()
+    classes, whole, partly = matching_classes(source, target), set[str](), set[str]()
     for name, tensor in network.state_dict().items():
         theirs = weights.tensors.get(name)
         if theirs is None or (".head." in name and source.head != target.head):
             continue
         if source.classes != target.classes and _BY_CLASS.search(name):
-            if theirs.shape[1:] == tensor.shape[1:]:
-                _copy_rows(theirs, tensor, source, target, classes)
-                partly.add(name)
+            _copy_rows(theirs, tensor, source, target, classes)
+            (whole if len(classes) == len(target.classes) else partly).add(name)
         elif theirs.shape == tensor.shape:
             tensor.copy_(theirs)
             whole.add(name)

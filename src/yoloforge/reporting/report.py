@@ -36,7 +36,7 @@ def render_report(project: Project) -> str:
     return template.render(
         model=read_json(project.run)["params"]["model.name"],
         source=read_json(project.start_source)["source"],
-        pretraining=read_json(project.pretrain_phases),
+        pretraining=read_json(project.classifier_phases),
         anchor_free=read_json(project.run)["params"]["model.anchor_free"],
         anchor_method=read_json(project.anchors)["method"],
         by_side=read_json(project.resolution_metrics),

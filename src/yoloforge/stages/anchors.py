@@ -11,7 +11,7 @@ from yoloforge.training.anchors import box_sizes, choose_anchors, has_trained_an
 
 def run(project: Project) -> None:
     params, sizes_wh = project.params, box_sizes(Split(project.dataset, "train"))
-    start = read_card(project.start_weights) if params.model.is_pretrained else None
+    start = read_card(project.start_weights) if params.model.brings_weights else None
     document = choose_anchors(sizes_wh, params, start)
     write_json(project.anchors, document)
     write_bytes(project.anchors_plot, anchors_plot(sizes_wh.numpy(), document))
@@ -22,6 +22,6 @@ def run(project: Project) -> None:
     rows = [(name, rated["mean_iou"], rated["best_possible_recall"]) for name, rated in sets]
     console.table(["anchors", "mean IoU", "best possible recall"], rows)
     if has_trained_anchors(start):
-        console.say("The stock anchors are those that model.weights was trained with.")
+        console.say("The stock anchors are those that came with model.weights.")
     used = f"Training uses the {document['method']} anchors."
     console.say(f"{used} They are plotted in {project.anchors_plot}.")

@@ -1,26 +1,23 @@
 """Short trainings of several shapes -> the shape that `train` trains."""
 
 from dataclasses import asdict, replace
-from itertools import product
 
 from yoloforge import console
 from yoloforge.data.store import Split
 from yoloforge.errors import ParamsError
 from yoloforge.files import write_csv, write_json
 from yoloforge.models.cost import cost_of
-from yoloforge.pretrained.reading import check_agreement
 from yoloforge.project import Project
-from yoloforge.stages.jobs import JobMaker
+from yoloforge.training.jobs import JobMaker
 from yoloforge.training.search import Trial, halve, propose
 
 
 def run(project: Project) -> None:
     params, baseline = project.params, project.params.model.shape
     # Trials come before classifier pretraining, so only a pretrained model has layers to freeze.
-    frozen = params.train.freeze if params.model.is_pretrained else ()
+    frozen = params.train.freeze if params.model.brings_weights else ()
     short = replace(params.train, epochs=params.search.epochs, workers=1, freeze=frozen)
-    maker = replace(JobMaker.of(project, "search"), params=replace(params, train=short))
-    job_for = maker.job
+    job_for = replace(JobMaker.of(project, "search"), params=replace(params, train=short)).job
 
     if params.search.trials == 0:
         job = job_for(baseline)
@@ -31,11 +28,6 @@ def run(project: Project) -> None:
 
     if not Split(project.dataset, "val").has_objects:
         raise ParamsError("search needs boxes in the val split; add some, or set search.trials: 0")
-    if params.model.weights and maker.start:
-        for depth, width in product(params.search.depth, params.search.width):
-            check_agreement(
-                replace(params.model, depth=depth, width=width), maker.start.card, "search"
-            )
     trials = propose(baseline, params.search, params.seed, job_for)
     console.say(f"Searching {len(trials)} shapes with Ray Tune.")
     winner = _search(trials, params.search.epochs)

@@ -8,11 +8,16 @@ from yoloforge.project import Project
 
 
 def run(project: Project) -> None:
-    model = project.params.model
+    params, model = project.params, project.params.model
     source = Path(model.weights).name if model.weights else model.backbone
-    if source:
-        from yoloforge.pretrained.reading import starting_weights  # which loads PyTorch
+    if source or params.train.freeze:
+        # Imported here, so that a model with nothing to check does not wait for PyTorch to load.
+        from yoloforge.pretrained.agreement import check_start
+        from yoloforge.pretrained.reading import starting_weights
 
-        starting_weights(model).save(project.start_weights)
+        weights = starting_weights(model)
+        check_start(params, weights.card if weights else None)
+        if weights:
+            weights.save(project.start_weights)
     write_json(project.start_source, {"source": source})
     console.say(f"The model starts from {source or 'random weights'}.")

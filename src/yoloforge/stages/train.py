@@ -11,8 +11,8 @@ from yoloforge.files import digest, file_digest, read_json, replacing, write_csv
 from yoloforge.models.storage import save_network
 from yoloforge.project import Project
 from yoloforge.reporting.tracking import Run, describe_settings, tracked
-from yoloforge.stages.jobs import JobMaker, after_pretraining, winning_shape
 from yoloforge.training.checkpoint import Checkpoint, Epoch
+from yoloforge.training.jobs import JobMaker, with_classifier_backbone
 from yoloforge.training.loop import Job, train
 from yoloforge.training.preview import first_batch_picture
 
@@ -21,10 +21,10 @@ _MANY_UNMATCHED = 0.02
 
 
 def run(project: Project) -> None:
-    shape = winning_shape(project)
+    shape = project.winning_shape()
     job = JobMaker.of(project, "train").job(shape)
     if project.params.pretrain.epochs:
-        job = after_pretraining(job, project.pretrained_weights)
+        job = with_classifier_backbone(job, project.classifier_backbone)
     job.decode_images()
     console.say(
         f"Training {job.card.name} ({shape}) for {job.sampler.steps:,} steps with Ray Train."
@@ -84,7 +84,7 @@ def _log_earlier_stages(project: Project, run: Run) -> None:
                 curves=trial["history"],
                 results={name: trial[name] for name in ("gflops", "parameters")},
             )
-    phases = read_json(project.pretrain_phases)
+    phases = read_json(project.classifier_phases)
     run.log_results({f"pretrain/accuracy_at_{p['resolution']}": p["accuracy"] for p in phases})
 
 

@@ -22,8 +22,9 @@ from yoloforge.training.checkpoint import Checkpoint, Epoch
 from yoloforge.training.devices import make_reproducible
 from yoloforge.training.pool import Pool, as_input, cache_pixels, load_pixels
 from yoloforge.training.sampling import Sampler
+from yoloforge.training.schedule import Schedule
 from yoloforge.training.starting import Start, first_network
-from yoloforge.training.step import COUNTERS, Schedule, Step
+from yoloforge.training.step import COUNTERS, Step
 from yoloforge.training.validation import Validator
 
 _CHECKPOINT_EVERY_S = 30

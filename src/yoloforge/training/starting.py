@@ -6,11 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from yoloforge.errors import ParamsError
 from yoloforge.files import file_digest
 from yoloforge.models.card import Card
-from yoloforge.models.cost import parts_of
-from yoloforge.models.network import Network, outline
+from yoloforge.models.network import Network, is_within
 from yoloforge.models.storage import Weights, read_card
 from yoloforge.pretrained.transfer import Transfer, transfer
 from yoloforge.pretrained.unfolding import has_blank_norms, measure_blank_norms
@@ -45,29 +43,10 @@ def first_network(
     return network, transfer(weights, network)
 
 
-def _is_within(name: str, parts: tuple[str, ...]) -> bool:
-    return any(f"{name}.".startswith(f"{part}.") for part in parts)
-
-
-def check_frozen(card: Card, parts: tuple[str, ...]) -> None:
-    if not parts:
-        return
-    network = outline(card)
-    names = [name for name, _ in network.named_parameters()]
-    for part in parts:
-        if not any(_is_within(name, (part,)) for name in names):
-            raise ParamsError(
-                f"train.freeze: this model has no part {part!r}. Use backbone, neck, or any of "
-                + ", ".join(parts_of(network))
-            )
-    if all(_is_within(name, parts) for name in names if name.startswith("lead.")):
-        raise ParamsError("train.freeze: the lead head must have something left to train")
-
-
 def freeze(network: nn.Module, parts: tuple[str, ...]) -> None:
     """Puts the network in training mode, but for these parts: their statistics stay as well."""
     network.train()
     for name, module in network.named_modules():
-        module.training = not _is_within(name, parts)
+        module.training = not is_within(name, *parts)
     for name, parameter in network.named_parameters():
-        parameter.requires_grad_(not _is_within(name, parts))
+        parameter.requires_grad_(not is_within(name, *parts))

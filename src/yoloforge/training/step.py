@@ -5,7 +5,6 @@ It is all tensor work of fixed shape on one device: it reads no value back, and 
 
 import copy
 from collections.abc import Collection
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, distributed, nn
@@ -18,33 +17,10 @@ from yoloforge.training.losses.choice import loss_for
 from yoloforge.training.optimiser import FlatModel, Optimiser
 from yoloforge.training.pool import Pool
 from yoloforge.training.sampling import Draw
+from yoloforge.training.schedule import Schedule
 from yoloforge.training.starting import freeze
 
 COUNTERS = ("box", "objectness", "classes", "skipped", "overflow", "boxes", "unmatched")
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """Everything is sized from the length of the run, so that short runs train as well as long."""
-
-    steps: int
-    lr: float
-
-    def rates(self, step: int) -> Tensor:
-        """The learning rate, the weight that this step has in the EMA, and 1 during warm-up."""
-        warm_up = max(1, round(0.05 * self.steps))
-        factor = min((step + 1) / warm_up, (self.steps - step) / max(1, self.steps - warm_up))
-        ema_weight = max(20 / self.steps, 8 / (step + 8))  # the second forgets the random start
-        return torch.tensor([self.lr * factor, min(1, ema_weight), step < warm_up])
-
-    @property
-    def norm_momentum(self) -> float:
-        return min(1, max(0.03, 20 / self.steps))
-
-    def set_norm_momentum(self, model: nn.Module) -> None:
-        for module in model.modules():
-            if isinstance(module, nn.BatchNorm2d):
-                module.momentum = self.norm_momentum
 
 
 class Step:

@@ -1,4 +1,4 @@
-"""Settings that suit a dataset and this machine, for `yoloforge init` to write down."""
+"""Settings that suit a dataset, weights and this machine, for `yoloforge init` to write down."""
 
 import math
 import statistics
@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from yoloforge.config import Params, fitted
+from yoloforge.config import ModelParams, Params, fitted
 from yoloforge.data.audit import Checked
+from yoloforge.models.card import Card
+from yoloforge.pretrained.agreement import fixed_settings
 
 BACKBONE = "mobilenetv4_conv_small.e2400_r224_in1k"
 
@@ -17,7 +19,26 @@ _TYPICAL_BOX_PX = 28
 _FEWEST_EPOCHS, _MOST_EPOCHS = 12, 300
 
 
-def suggest(train: list[Checked], params: Params, given: Collection[str]) -> dict[str, Any]:
+def for_weights(source: Card) -> dict[str, Any]:
+    """The architecture that they fix, which leaves the search only the resolution."""
+    fixed = fixed_settings(source) | {"anchor_free": source.anchor_free}
+    searched = {f"search.{name}": [fixed[name]] for name in ("depth", "width") if name in fixed}
+    return {f"model.{name}": value for name, value in fixed.items()} | searched
+
+
+def for_demo(params: Params) -> dict[str, Any]:
+    """The demo's sizes and budget are for its own model. Others get the nearest, unbudgeted."""
+    model, sides = params.model, params.search.resolution
+    if model.name == ModelParams.name and not (model.brings_weights or model.anchor_free):
+        return {}
+    return {
+        "model.resolution": fitted(model.resolution, model.name),
+        "search.resolution": sorted({fitted(side, model.name) for side in sides}),
+        "search.max_gflops": None,
+    }
+
+
+def for_data(train: list[Checked], params: Params, given: Collection[str]) -> dict[str, Any]:
     """By dotted name. The settings named in `given` are the user's, and the rest follow."""
     model, on_gpu = params.model, torch.cuda.is_available()
     picks_backbone = not {"model.name", "model.backbone", "model.weights"} & set(given)
@@ -40,6 +61,7 @@ def suggest(train: list[Checked], params: Params, given: Collection[str]) -> dic
     epochs = round(steps / max(1, len(train) // batch))
     return {
         "model.backbone": backbone,
+        "model.aux": model.aux,
         "model.width": width,
         "model.resolution": resolution,
         "search.trials": 0,

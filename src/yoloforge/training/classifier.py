@@ -1,8 +1,10 @@
 """Trains a backbone as a classifier, and then briefly at twice the resolution, as YOLOv2 does."""
 
 import tempfile
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +14,22 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from yoloforge import console
-from yoloforge.config import PretrainParams
+from yoloforge.config import Params, PretrainParams, Shape
+from yoloforge.data.class_folders import class_folders_digest
+from yoloforge.data.store import Split
 from yoloforge.errors import ModelError
+from yoloforge.files import digest, write_json
 from yoloforge.models.card import Card
 from yoloforge.models.network import backbone_of
 from yoloforge.models.storage import Weights
+from yoloforge.project import Project
 from yoloforge.training.crops import from_boxes, from_folders
 from yoloforge.training.devices import best_device, make_reproducible
-from yoloforge.training.loop import Job
 from yoloforge.training.optimiser import FlatModel, Optimiser
 from yoloforge.training.pool import as_input
-from yoloforge.training.step import Schedule
+from yoloforge.training.schedule import Schedule
+from yoloforge.training.starting import Start
+from yoloforge.training.timing import record_seconds
 
 _HELD_OUT_SHARE = 10
 _HIGH_RESOLUTION_LR = 0.25
@@ -47,12 +54,68 @@ class Phase:
     """Top-1, on the pictures of a tenth of the images, which are held out."""
 
 
-def pretrain(job: Job, params: PretrainParams) -> tuple[Weights, list[Phase]]:
-    """A backbone for `job`, whose seed, start, flips and weight decay it follows."""
-    card, seed, start, detection = job.card, job.seed, job.start, job.params
-    pictures = (
-        from_folders(Path(params.source)) if params.source else from_boxes(job.split("train"), seed)
-    )
+@dataclass(frozen=True, kw_only=True)
+class ClassifierJob:
+    """All that decides a backbone, and no more, so that other changes do not train it again."""
+
+    card: Card
+    params: PretrainParams
+    train: Split
+    start: Start | None
+    start_lr_factor: float
+    weight_decay: float
+    flip: float
+    seed: int
+    code: str
+    cache: Path
+
+    @classmethod
+    def of(
+        cls, project: Project, params: Params, shape: Shape, start: Start | None, code: str
+    ) -> "ClassifierJob":
+        return cls(
+            card=Card.of(replace(params.model, **asdict(shape)), (), ()).of_backbone(),
+            params=params.pretrain,
+            train=Split(project.dataset, "train"),
+            start=start,
+            start_lr_factor=params.train.pretrained_lr_factor,
+            weight_decay=params.train.weight_decay,
+            flip=params.train.augment.flip,
+            seed=params.seed,
+            code=code,
+            cache=project.cache,
+        )
+
+    @cached_property
+    def backbone_path(self) -> Path:
+        source = self.params.source
+        key = digest(
+            class_folders_digest(Path(source)) if source else self.train.digest,
+            asdict(self.card),
+            asdict(replace(self.params, source=None)),
+            self.start and (self.start.digest, self.start_lr_factor),
+            (self.weight_decay, self.flip, self.seed, self.code),
+        )
+        return self.cache / "classifiers" / f"{key}.safetensors"
+
+    @property
+    def phases_path(self) -> Path:
+        return self.backbone_path.with_suffix(".json")
+
+    def complete(self) -> None:
+        """Trains the backbone, unless the cache has it."""
+        if self.backbone_path.exists():
+            return
+        began = time.process_time()
+        weights, phases = _train(self)
+        record_seconds(self.backbone_path, self.params.epochs, time.process_time() - began)
+        write_json(self.phases_path, [asdict(phase) for phase in phases])
+        weights.save(self.backbone_path)
+
+
+def _train(job: ClassifierJob) -> tuple[Weights, list[Phase]]:
+    card, params, seed, start = job.card, job.params, job.seed, job.start
+    pictures = from_folders(Path(params.source)) if params.source else from_boxes(job.train, seed)
     make_reproducible(device := best_device())
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
@@ -60,8 +123,8 @@ def pretrain(job: Job, params: PretrainParams) -> tuple[Weights, list[Phase]]:
     loaded = Weights.load(start.path).tensors if start else {}
     model.load_state_dict(model.state_dict() | loaded)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    factors = dict.fromkeys(loaded, detection.pretrained_lr_factor)
-    optimiser = Optimiser(FlatModel(model), detection.weight_decay, factors)
+    factors = dict.fromkeys(loaded, job.start_lr_factor)
+    optimiser = Optimiser(FlatModel(model), job.weight_decay, factors)
 
     rng, phases = np.random.default_rng(seed), []
     is_held_out = rng.permutation(len(pictures.groups)) % _HELD_OUT_SHARE == _HELD_OUT_SHARE - 1
@@ -78,7 +141,7 @@ def pretrain(job: Job, params: PretrainParams) -> tuple[Weights, list[Phase]]:
             for step, rows in enumerate(console.track(batches, title, len(batches))):
                 images, classes = data[rows]
                 optimiser.gradient.zero_()
-                logits = model(_augment(images, detection.augment.flip, rng))
+                logits = model(_augment(images, job.flip, rng))
                 wanted = F.one_hot(classes, pictures.class_count)  # repeatable on CUDA
                 F.cross_entropy(logits, wanted.float()).backward()
                 if not optimiser.gradient.isfinite().all():
@@ -86,7 +149,7 @@ def pretrain(job: Job, params: PretrainParams) -> tuple[Weights, list[Phase]]:
                 optimiser.step(schedule.rates(step)[0], apply=torch.tensor(True, device=device))
             accuracy = _accuracy(model, data, np.flatnonzero(is_held_out), params.batch)
             phases.append(Phase(side, epochs, accuracy))
-    return Weights.of_backbone(replace(card, classes=()), model.backbone), phases
+    return Weights.of_backbone(card, model.backbone), phases
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Training jobs made from a project's settings, for `search`, `pretrain`, `train` and `ablate`."""
+"""Training jobs made from a project's settings, for `search`, `train` and `ablate`."""
 
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -9,11 +9,11 @@ from yoloforge.config import Params, Shape
 from yoloforge.data.store import Split
 from yoloforge.files import file_digest, read_json
 from yoloforge.models.card import Card
-from yoloforge.pretrained.reading import inherit
+from yoloforge.pretrained.agreement import check_frozen, inherit
 from yoloforge.project import Project
 from yoloforge.training.anchors import anchors_for
 from yoloforge.training.loop import Job
-from yoloforge.training.starting import Start, check_frozen
+from yoloforge.training.starting import Start
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class JobMaker:
     @classmethod
     def of(cls, project: Project, stage: str) -> "JobMaker":
         """From what the earlier stages wrote."""
-        start = Start.at(project.start_weights) if project.params.model.is_pretrained else None
+        start = Start.at(project.start_weights) if project.params.model.brings_weights else None
         code = file_digest(project.fingerprint(stage))
         return cls(project, project.params, read_json(project.anchors), start, code)
 
@@ -45,8 +45,8 @@ class JobMaker:
         )
         most_boxes = max(map(len, self._train.labels))
         card = replace(card, max_detections=max(card.max_detections, 3 * most_boxes))
-        card = inherit(card, source) if source else card
-        check_frozen(card, self.params.train.freeze)
+        card = inherit(card, source)
+        check_frozen(card, self.params.train.freeze, source)
         return Job(
             dataset=self.project.dataset.resolve(),
             cache=self.project.cache,
@@ -58,12 +58,7 @@ class JobMaker:
         )
 
 
-def after_pretraining(job: Job, backbone: Path) -> Job:
+def with_classifier_backbone(job: Job, backbone: Path) -> Job:
     """A backbone that has known no other data has nothing to forget, so it keeps the full rate."""
     params = job.params if job.start else replace(job.params, pretrained_lr_factor=1)
     return replace(job, params=params, start=Start.at(backbone))
-
-
-def winning_shape(project: Project) -> Shape:
-    best = read_json(project.best_trial)
-    return Shape(depth=best["depth"], width=best["width"], resolution=best["resolution"])

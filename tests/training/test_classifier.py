@@ -1,0 +1,72 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import COLOURS, load, make_job, picture, small_card, write
+
+from yoloforge.config import ModelParams, Params, PretrainParams, TrainParams
+from yoloforge.data.class_folders import class_folders
+from yoloforge.data.store import Split
+from yoloforge.errors import DatasetError
+from yoloforge.fingerprints import pretrain_fingerprint
+from yoloforge.models.storage import Weights
+from yoloforge.project import Project
+from yoloforge.training.classifier import ClassifierJob
+from yoloforge.training.crops import from_boxes
+from yoloforge.training.jobs import with_classifier_backbone
+
+
+def test_crops_show_their_class_and_the_background_no_object(easy, tmp_path):
+    pictures = from_boxes(Split(easy, "train"), seed=0)
+    middles = pictures.decode(64, tmp_path)[:, 32, 32]
+    assert pictures.class_count == 3 and np.bincount(pictures.classes)[:2].tolist() == [16, 16]
+    for index, colour in enumerate(COLOURS.values()):
+        assert np.abs(middles[pictures.classes == index].astype(int) - colour).max() < 10
+    assert middles[pictures.classes == 2].max() < 40
+
+
+def test_a_backbone_learns_a_folder_per_class_and_the_detector_starts_from_it(
+    easy, tmp_path, monkeypatch
+):
+    for name in COLOURS:
+        for index in range(30):
+            box = (name, (index, 10, index + 25, 35))
+            picture(tmp_path / "classes" / name / f"set{index % 2}" / f"{index}.JPG", boxes=[box])
+    monkeypatch.chdir(write(tmp_path / "params.yaml", "").parent)
+    card, project = small_card(depth=0.5), Project()
+    params = Params(pretrain=PretrainParams(epochs=10, source="classes", batch=8))
+
+    def job_for(params):
+        return ClassifierJob.of(project, params, card.shape, start=None, code="")
+
+    (job := job_for(params)).complete()
+    assert [(p["resolution"], p["accuracy"]) for p in load(job.phases_path)] == [(64, 1), (128, 1)]
+    (again := replace(job, code="edited")).complete()
+    assert again.backbone_path.read_bytes() == job.backbone_path.read_bytes()
+
+    detector = with_classifier_backbone(make_job(easy, tmp_path, card=card), job.backbone_path)
+    backbone = detector.first_network()[0].backbone.state_dict(prefix="backbone.")
+    torch.testing.assert_close(backbone, Weights.load(job.backbone_path).tensors)
+
+    unrelated = replace(params, model=ModelParams(aux=True), train=TrainParams(lr=1))
+    assert job_for(unrelated).backbone_path == job.backbone_path
+    before = pretrain_fingerprint(params.pretrain)
+    (tmp_path / "classes/red/set0/0.JPG").rename(tmp_path / "classes/green/moved.JPG")
+    assert job_for(params).backbone_path != job.backbone_path
+    assert pretrain_fingerprint(params.pretrain) != before
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["cat/a.jpg", "dog/b.jpg", "c.jpg"], "has no class"),
+        (["Train/cat/a.jpg", "val/cat/b.jpg"], "holds splits"),
+        (["cat/a.jpg", "dog/notes.txt"], "two or more classes"),
+    ],
+)
+def test_a_folder_that_is_not_one_of_classes(tmp_path, files, message):
+    for file in files:
+        write(tmp_path / file, "")
+    with pytest.raises(DatasetError, match=message):
+        class_folders(tmp_path)
