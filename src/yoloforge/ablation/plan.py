@@ -39,13 +39,13 @@ def read_plan(path: Path, baseline: Params) -> Plan:
     if not variants or not isinstance(variants, dict) or document.keys() - {"seeds", "variants"}:
         raise ParamsError(f"{path}: should hold `variants` and perhaps `seeds`, as in:{_EXAMPLE}")
     seeds = document.get("seeds", 3)
-    if not isinstance(seeds, int) or not 2 <= seeds <= _MOST_SEEDS:
+    if not str(seeds).isdecimal() or not 2 <= int(seeds) <= _MOST_SEEDS:
         raise ParamsError(
             f"{path}: seeds is {seeds!r}, but should be a count from 2 to {_MOST_SEEDS}"
         )
     others = [_variant(str(name), changes, baseline, path) for name, changes in variants.items()]
     return Plan(
-        range(baseline.seed, baseline.seed + seeds), [Variant(BASELINE, {}, baseline), *others]
+        range(baseline.seed, baseline.seed + int(seeds)), [Variant(BASELINE, {}, baseline), *others]
     )
 
 
