@@ -103,7 +103,7 @@ def ablation_plot(rows: Sequence[Mapping[str, Any]]) -> bytes:
         axes.bar_label(bars, fmt=style, padding=2, fontsize=8)
         axes.margins(x=0.25)
     scores.set_yticks(range(len(rows)), [row["name"] for row in rows], parse_math=False)
-    scores.set(title="Val AP: each seed, and a 95% interval", ylim=(len(rows) - 0.5, -0.5))
+    scores.set(title="Val AP: seeds and 95% interval", ylim=(len(rows) - 0.5, -0.5))
     gaps.set(title="Difference from the baseline")
     times.set(title="Training, CPU s")
     flops.set(title="GFLOPs")
