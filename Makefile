@@ -8,8 +8,9 @@ run: install
 	@.venv/bin/dvc repro
 	@echo "To use yoloforge and dvc directly: source .venv/bin/activate"
 
+# Two files run at a time, so idle threads must not spin.
 test: install
-	.venv/bin/pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE .venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	.venv/bin/ruff check

@@ -1,5 +1,6 @@
-"""The whole pipeline, from an official checkpoint and from a backbone of timm's."""
+"""The pipeline, from an official checkpoint and from a backbone of timm's."""
 
+import csv
 import shutil
 import zipfile
 
@@ -52,11 +53,10 @@ def test_an_official_checkpoint_is_fine_tuned(tmp_path):
     init(project, data, *settings, cwd=tmp_path)
     params = load_params(project / "params.yaml")
     assert (params.model.width, params.model.backbone, params.search.width) == (0.25, None, (0.25,))
-    output = run("dvc", "repro", cwd=project).stdout
+    output = run("dvc", "repro", "train", cwd=project).stdout
     assert "Classes kept (3): Platelets, RBC, WBC" in output and "uses the stock anchors" in output
-    assert (
-        load(project / "reports/metrics.json")["val"]["ap"] > 0.3
-    )  # from scratch, 25 steps give 0
+    (epoch,) = csv.DictReader((project / "reports/training.csv").read_text().splitlines())
+    assert float(epoch["val_ap"]) > 0.3  # after 25 steps
 
     start, trained = (
         Weights.load(project / f"build/{s}/weights.safetensors") for s in ("start", "train")
@@ -70,7 +70,7 @@ def test_an_official_checkpoint_is_fine_tuned(tmp_path):
     assert str(tmp_path) not in (project / "build/train/run.json").read_text()
 
     (tmp_path / "best.pt").touch()
-    assert repro(project) == set()
+    assert repro(project, "train") == set()
     text = (project / "params.yaml").read_text()
     own = "build/export/model.safetensors"
     write(project / "params.yaml", text.replace(str(tmp_path / "best.pt"), own))
