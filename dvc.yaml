@@ -57,12 +57,17 @@ stages:
       - model
       - search
       - train.batch
+      - train.optimiser
       - train.lr
+      - train.momentum
+      - train.schedule
+      - train.final_lr_factor
       - train.weight_decay
       - train.pretrained_lr_factor
       - train.freeze
       - train.augment
       - train.loss
+      - train.speed
     outs:
       - build/search
       - reports/search.csv
@@ -107,6 +112,7 @@ stages:
     outs:
       - build/train
       - reports/training.csv
+      - reports/validation.csv
       - reports/batch.jpg
 
   export:
@@ -170,7 +176,7 @@ plots:
   - Val AP:
       x: epoch
       y:
-        reports/training.csv: [val_ap, val_ap50]
+        reports/validation.csv: [val_ap, val_ap50]
       y_label: score
   - Training loss:
       x: epoch

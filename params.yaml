@@ -14,7 +14,7 @@ model:
   width: 0.25
   compound: 1.0           # depth, with the widths between blocks following it
   resolution: 160         # the input's side in pixels: a multiple of 32, or of 64 for -w6 and up
-  aux: true               # auxiliary heads, which only training pays for
+  aux: false              # auxiliary heads, which only training pays for
   partial_aux: true       # with E-ELAN, they read one of its two groups
   anchor_free: false
   e_elan: null            # for this and the next two, null is as published
@@ -44,32 +44,43 @@ pretrain:
 train:
   epochs: 20
   batch: 16               # over all workers
-  workers: 1              # processes under DDP, with a GPU each if there are any
-  lr: 0.008
-  weight_decay: 0.05
-  pretrained_lr_factor: 0.125  # what model.weights or model.backbone brings learns this much slower
+  workers: 1              # processes that share each batch, with a GPU each if there are any
+  val_every: 4            # epochs
+  optimiser: muon         # or sgd
+  lr: 0.016
+  momentum: 0.9
+  schedule: linear        # or that of a paper: yolov7 or yolov2
+  final_lr_factor: 0.0
+  weight_decay: 0.08
+  pretrained_lr_factor: 0.0625  # what model.weights or model.backbone brings learns this much slower
   freeze: []              # parts that keep their weights, as in [backbone]
   augment:
     mosaic: 1.0           # mosaic, mixup and flip are probabilities
-    mixup: 0.05
+    mixup: 0.0
     flip: 0.5             # left to right; use 0 if left and right are different classes
-    zoom: 0.4             # this and the next four are the most by which a sample changes
+    zoom: 0.25            # this and the next four are the most by which a sample changes
     shift: 0.1
     hue: 0.015
-    saturation: 0.5
-    brightness: 0.3
+    saturation: 0.25
+    brightness: 0.2
     multi_scale: 0.0      # every ten steps, a new input size within this share of the resolution
-    plain_ending: 0.25    # the last share of the run has no mosaic, mixup or zoom
+    first_size: 0.6       # the input starts at this share of the resolution, and rises to it
+    plain_ending: 0.3     # the last share of the run has no mosaic, mixup or zoom
     max_boxes: null       # in one sample; null sizes it from the data
   loss:
     assigner: null        # null is the head's own. With anchors: simota, simota-shared, static or
                           # best-anchor. Anchor-free: task-aligned, fcos or atss
-    per_level: false      # true averages each level's positives apart, as the YOLOv7 release does
+    per_level: false      # true averages each level apart, as the YOLOv7 release does
     box: null             # for these three gains too, null is the head's own
     objectness: null
     classes: null
     aux: 0.25
     label_smoothing: 0.0
+  speed:
+    mixed_precision: false  # bfloat16 in the layers, where the device has it
+    compile: false        # torch.compile, which takes minutes to start
+    cuda_graphs: true     # with one worker on a GPU
+    deterministic: true   # false lets a GPU use kernels that do not repeat to the bit
 
 export:
   opset: 18

@@ -23,7 +23,7 @@ from yoloforge.models.families import FAMILIES, rescaled
 from yoloforge.models.head import Implicit
 from yoloforge.models.network import Network
 from yoloforge.training.augment import Targets
-from yoloforge.training.loop import Job
+from yoloforge.training.job import Job
 
 REPOSITORY = Path(__file__).parents[1]
 CPU = torch.device("cpu")

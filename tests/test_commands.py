@@ -1,4 +1,5 @@
 import json
+import re
 import tomllib
 
 import pytest
@@ -116,6 +117,28 @@ def test_init_picks_settings_and_commits_them(tmp_path):
     assert "already has" in failure("init", "project", cwd=tmp_path)
 
 
+def test_init_fills_the_minutes_and_keeps_left_from_right(tmp_path):
+    data = easy_dataset(
+        tmp_path / "data", {"train": 24, "val": 2, "test": 2}, ("Left eye", "right-eye")
+    )
+    options = "--data", data, "--minutes", 30, "--set", "model.backbone=null"
+    output = run("yoloforge", "init", tmp_path / "project", *options).stdout
+    assert "Flipping is off" in output and re.search(r"after about 2[89] minutes", output)
+    train = load_params(tmp_path / "project/params.yaml").train
+    assert train.augment.flip == 0 and train.val_every == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "lr", "epochs"), [("yolov7", 0.16, 300), ("yolov2", 0.00025, 160)]
+)
+def test_init_writes_a_papers_recipe_under_the_users_settings(tmp_path, name, lr, epochs):
+    settings = f"model.name={name}", "train.batch=16", "train.augment.hue=0"
+    run("yoloforge", "init", tmp_path, "--paper", *(f"--set={setting}" for setting in settings))
+    train = load_params(tmp_path / "params.yaml").train
+    assert (train.optimiser, train.schedule, train.lr, train.epochs) == ("sgd", name, lr, epochs)
+    assert train.augment.hue == 0 == train.augment.plain_ending
+
+
 @pytest.mark.parametrize("with_data", [True, False])
 def test_init_fits_its_choices_to_a_named_model(tmp_path, with_data):
     data = ["--data", easy_dataset(tmp_path / "data", {"train": 4})] * with_data
@@ -133,6 +156,7 @@ def test_init_fits_its_choices_to_a_named_model(tmp_path, with_data):
         (["--set", "train.epoch=3"], "did you mean train.epochs"),
         (["--set", "pretrain={epochs: 1, source: gone}"], "gone is not a folder"),
         (["--set", "pretrain.epochs=1", "--set", "train.freeze=[backbon]"], "no part 'backbon'"),
+        (["--minutes", "5"], "--minutes needs --data"),
         (["--set", "train.epochs"], "write key=value"),
     ],
 )

@@ -36,7 +36,7 @@ CLASSES = ("car (parked)", "<script>alert(1)</script>")
 SETTINGS = {
     "model": "{backbone: null, width: 0.125, resolution: 64}",
     "search": "{trials: 3, epochs: 2, depth: [0.5, 1], width: [0.125], resolution: [64, 96]}",
-    "train": "{epochs: 70, batch: 8, workers: 2}",
+    "train": "{epochs: 70, val_every: 5, batch: 8, workers: 2}",
 }
 
 
@@ -105,7 +105,7 @@ def test_the_winner_is_trained_exported_and_scored(project):
             json.loads(run("yoloforge", "score", *files, "--json", cwd=project).stdout)
             == metrics[split]
         )
-    curve = csv.DictReader((project / "reports/training.csv").read_text().splitlines())
+    curve = csv.DictReader((project / "reports/validation.csv").read_text().splitlines())
     assert max(float(row["val_ap"]) for row in curve) == pytest.approx(
         metrics["val"]["ap"], abs=1e-3
     )
@@ -133,9 +133,10 @@ def test_mlflow_has_one_run_with_the_trials_under_it(project):
         == run("git", "rev-parse", "HEAD", cwd=project).stdout.strip()
     )
     assert parent.data.metrics["test/ap"] == load(project / "reports/metrics.json")["test"]["ap"]
+    assert 0 < parent.data.metrics["speed/waiting_share"] < 1  # case 20
     assert "test/class_ap/car _parked_" in parent.data.metrics
     assert sorted(m.step for m in client.get_metric_history(parent.info.run_id, "val_ap")) == list(
-        range(1, 71)
+        range(5, 71, 5)
     )
     assert {"model.onnx", "report.html", "batch.jpg"} <= {
         a.path for a in client.list_artifacts(parent.info.run_id)

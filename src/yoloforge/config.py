@@ -4,8 +4,8 @@ This module needs no library, so that training runs where there is only PyTorch.
 `yoloforge.params` checks a user's file against these classes, with pydantic.
 """
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, Self
 
 ModelName = Literal[
     "yolov7-tiny",
@@ -20,6 +20,8 @@ ModelName = Literal[
 FormatName = Literal["coco", "yolo", "voc", "demo"]
 RepConvPlaces = Literal["nowhere", "heads", "everywhere"]
 AnchorMethod = Literal["stock", "k-means", "refined"]
+OptimiserName = Literal["muon", "sgd"]
+ScheduleName = Literal["linear", "yolov7", "yolov2"]
 HeadName = Literal["yolov7", "yolov2", "anchor-free"]
 AssignerName = Literal[
     "simota", "simota-shared", "static", "best-anchor", "task-aligned", "fcos", "atss"
@@ -87,6 +89,9 @@ class Design(Shape):
     implicit: bool | None = None
     rep_conv: RepConvPlaces | None = None
 
+    def reshaped(self, shape: Shape) -> Self:
+        return replace(self, **asdict(shape))
+
     @property
     def head(self) -> HeadName:
         if self.anchor_free:
@@ -139,15 +144,16 @@ class SearchParams:
 @dataclass(frozen=True, kw_only=True)
 class AugmentParams:
     mosaic: float = _bounded(1.0, ge=0, le=1)
-    mixup: float = _bounded(0.05, ge=0, le=1)
-    zoom: float = _bounded(0.4, ge=0, lt=1)
+    mixup: float = _bounded(0.0, ge=0, le=1)
+    zoom: float = _bounded(0.25, ge=0, lt=1)
     shift: float = _bounded(0.1, ge=0, le=0.5)
     flip: float = _bounded(0.5, ge=0, le=1)
     hue: float = _bounded(0.015, ge=0, le=0.5)
-    saturation: float = _bounded(0.5, ge=0, le=1)
-    brightness: float = _bounded(0.3, ge=0, lt=1)
+    saturation: float = _bounded(0.25, ge=0, le=1)
+    brightness: float = _bounded(0.2, ge=0, lt=1)
     multi_scale: float = _bounded(0.0, ge=0, le=0.5)
-    plain_ending: float = _bounded(0.25, ge=0, le=1)
+    first_size: float = _bounded(0.6, ge=0.25, le=1)
+    plain_ending: float = _bounded(0.3, ge=0, le=1)
     max_boxes: int | None = _bounded(None, ge=1)
 
 
@@ -163,16 +169,30 @@ class LossParams:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SpeedParams:
+    mixed_precision: bool = False
+    compile: bool = False
+    cuda_graphs: bool = True
+    deterministic: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainParams:
     epochs: int = _bounded(24, ge=1)
     batch: int = _bounded(8, ge=1)
     workers: int = _bounded(1, ge=1)
-    lr: float = _bounded(0.008, gt=0)
-    weight_decay: float = _bounded(0.05, ge=0)
-    pretrained_lr_factor: float = _bounded(0.125, gt=0)
+    val_every: int = _bounded(1, ge=1)
+    optimiser: OptimiserName = "muon"
+    lr: float = _bounded(0.016, gt=0)
+    momentum: float = _bounded(0.9, ge=0, lt=1)
+    schedule: ScheduleName = "linear"
+    final_lr_factor: float = _bounded(0.0, ge=0, le=1)
+    weight_decay: float = _bounded(0.08, ge=0)
+    pretrained_lr_factor: float = _bounded(0.0625, gt=0)
     freeze: tuple[str, ...] = ()
     augment: AugmentParams = AugmentParams()
     loss: LossParams = LossParams()
+    speed: SpeedParams = SpeedParams()
 
     def __post_init__(self) -> None:
         if self.batch % self.workers:

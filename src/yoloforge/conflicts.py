@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from yoloforge.config import ASSIGNERS_OF, Design, Params, coarsest_stride, input_sides
+from yoloforge.config import ASSIGNERS_OF, Design, Params, coarsest_stride, fitted, input_sides
 
 
 def conflicts(params: Params) -> list[str]:
@@ -29,13 +29,13 @@ def _of_sizes(params: Params) -> Iterator[str]:
     if params.pretrain.epochs:
         yield from size_faults("pretrain.resolution", model, params.pretrain.resolution)
     searched = params.search.resolution if params.search.trials else ()
-    sides = [
-        input_sides(replace(model, resolution=s), multi_scale)[0]
-        for s in (model.resolution, *searched)
-    ]
-    if min(sides) == coarsest_stride(model.name) and params.train.batch == params.train.workers:
+    least = input_sides(
+        replace(model, resolution=min(model.resolution, *searched, 4096)), multi_scale
+    )[0]
+    least = fitted(least * params.train.augment.first_size, model.name)
+    if least == coarsest_stride(model.name) and params.train.batch == params.train.workers:
         yield (
-            f"train.batch: at {min(sides)} px the coarsest level is one cell, so batch norm needs "
+            f"train.batch: at {least} px the coarsest level is one cell, so batch norm needs "
             "two images for each worker; raise the batch or the resolution"
         )
     if multi_scale and len(input_sides(model, multi_scale)) == 1:

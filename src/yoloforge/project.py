@@ -36,6 +36,7 @@ class Project:
         self.weights = build / "train/weights.safetensors"
         self.run = build / "train/run.json"
         self.training_table = reports / "training.csv"
+        self.validation_table = reports / "validation.csv"
         self.batch_picture = reports / "batch.jpg"
         self.exported_weights = build / "export/model.safetensors"
         self.exported_onnx = build / "export/model.onnx"

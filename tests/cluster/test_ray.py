@@ -1,5 +1,4 @@
 import os
-from dataclasses import replace
 from functools import partial
 
 import joblib
@@ -17,6 +16,7 @@ from yoloforge.errors import ModelError, ParamsError
 from yoloforge.models.families import FAMILIES
 from yoloforge.training.checkpoint import Checkpoint
 from yoloforge.training.loop import train
+from yoloforge.training.validation import Validator
 
 
 @pytest.fixture(scope="class")
@@ -64,23 +64,30 @@ class TestOnCpus:
         assert 0 < (3 * cores + 1) * Share.of(3 * cores + 1).cpus <= cores
 
     def test_two_workers_keep_equal_weights_and_learn(self, easy, tmp_path):
-        job = replace(make_job(easy, tmp_path, workers=2, epochs=160), validates_each_epoch=False)
+        job = make_job(easy, tmp_path, workers=2, epochs=160, val_every=160)
 
         def work(device):
             from unittest import mock
 
-            from yoloforge.training import loop
+            from yoloforge.training.step import Step
 
-            steps, make = [], loop._make_step
-            with mock.patch.object(
-                loop, "_make_step", lambda *a: steps.append(make(*a)) or steps[0]
-            ):
-                list(loop.train(job, device))
-            yield steps[0].state()["weights"].numpy().tobytes()
+            with mock.patch.object(Step, "state", autospec=True, side_effect=Step.state) as state:
+                list(train(job, device))
+            yield {k: v.numpy().tobytes() for k, v in state.call_args.args[0].state().items()}
 
         first, second = run_on_workers(work, 2)
         assert first == second
         assert Checkpoint.load(job.checkpoint_path).best.val_ap50 > 0.5
+
+        # Case 19, with a worker that has no image to score, and with both scoring some.
+        def scores(device):
+            for name in ("val", "train"):
+                yield name, Validator(job.split(name), 64, tmp_path, 2)(job.best_network())
+
+        alone = {
+            n: Validator(job.split(n), 64, tmp_path)(job.best_network()) for n in ("train", "val")
+        }
+        assert sorted(run_on_workers(scores, 2)) == sorted([*alone.items()] * 2)
 
     def test_a_failure_in_a_worker_keeps_its_message(self, easy, tmp_path):
         job = make_job(easy, tmp_path, epochs=5, lr=1e30)

@@ -9,52 +9,63 @@ from support import CPU
 from yoloforge.config import AugmentParams, Design, input_sides
 from yoloforge.data.store import Split
 from yoloforge.training.augment import Augmenter
-from yoloforge.training.pool import Pool, as_input
-from yoloforge.training.sampling import Sampler
+from yoloforge.training.decoded import DecodedSplit, as_input
+from yoloforge.training.pool import Feed
+from yoloforge.training.sampling import Draw, Sampler
 
 SIDE = 96
-GEOMETRY = AugmentParams(mosaic=0.7, mixup=0, hue=0, saturation=0, brightness=0)
+GEOMETRY = AugmentParams(mosaic=0.7, mixup=0, hue=0, saturation=0, brightness=0, zoom=0.4)
 NOTHING = replace(GEOMETRY, mosaic=0, zoom=0, shift=0, flip=0)
 
 
 @pytest.fixture
-def pool(easy, tmp_path):
-    return Pool.load(Split(easy, "train"), SIDE, tmp_path, CPU)
+def split(easy, tmp_path):
+    return DecodedSplit.of(Split(easy, "train"), SIDE, tmp_path)
+
+
+def sampler_of(params, **changes):
+    model = Design(resolution=SIDE)
+    return replace(
+        Sampler(seed=0, images=16, batch=8, epochs=9, model=model, params=params), **changes
+    )
 
 
 def draw(params, step=0):
-    return Sampler(seed=0, images=16, batch=8, epochs=9, sides=[SIDE], params=params).draw(step)
+    return sampler_of(params).draw(step)
 
 
-def test_with_everything_off_images_pass_unchanged(pool):
-    choices = draw(NOTHING)
-    batch = Augmenter(pool, NOTHING)(choices, SIDE)
-    torch.testing.assert_close(
-        batch.images, as_input(pool.pixels[choices.images[:, 0]]), atol=1e-4, rtol=0
-    )
-    wanted = pool.boxes.view(16, 2, 4)[choices.images[:, 0]]
+def augmented(split, params, step=0, side=SIDE, **changes):
+    feed = Feed(split, sampler_of(params), 0, CPU)
+    return Augmenter(feed.pool, params)(next(feed.draws(step))._replace(**changes), side)
+
+
+def test_with_everything_off_images_pass_unchanged(split):
+    own, batch = draw(NOTHING).images[:, 0], augmented(split, NOTHING)
+    torch.testing.assert_close(batch.images, as_input(split.read(own.tolist())))
+    wanted = split.labels.boxes.view(16, 2, 4)[own]
     torch.testing.assert_close(batch.targets.boxes[batch.targets.real], wanted.flatten(0, 1))
 
 
-def test_a_mosaic_equals_four_pasted_images(pool):
-    params = replace(NOTHING, mosaic=1)
-    choices = draw(params)._replace(centre_xy=torch.tensor([[40, 70]] * 8) / SIDE)
-    for sample, indices in zip(
-        Augmenter(pool, params)(choices, SIDE).images, choices.images, strict=True
-    ):
+@pytest.mark.parametrize(("zoom", "flip"), [(1, False), (2, False), (1, True)])
+def test_a_mosaic_equals_four_pasted_images(split, zoom, flip):
+    params = replace(NOTHING, mosaic=1, flip=flip)
+    placed = {"centre_xy": torch.tensor([[40, 70]] * 8) / SIDE, "zoom": torch.full([8], zoom)}
+    samples = augmented(split, params, **placed).images
+    for sample, indices in zip(samples, draw(params).images.tolist(), strict=True):
         canvas = Image.new("RGB", (SIDE, SIDE), (114, 114, 114))
-        for tile, index in enumerate(indices):
-            image = Image.fromarray(pool.pixels[index].numpy()).crop(pool.windows[index].tolist())
+        for tile, (index, square) in enumerate(zip(indices, split.read(indices), strict=True)):
+            image = Image.fromarray(square.numpy()).crop(split.labels.windows[index].tolist())
+            image = image.resize((zoom * image.width, zoom * image.height), Image.NEAREST)
             canvas.paste(
                 image, (40 - image.width * (tile % 2 == 0), 70 - image.height * (tile < 2))
             )
         wanted = as_input(torch.tensor(np.array(canvas))[None])[0]
-        torch.testing.assert_close(sample, wanted, atol=1e-3, rtol=0)
+        torch.testing.assert_close(sample, wanted.flip(-1) if flip else wanted)
 
 
 @pytest.mark.parametrize(("step", "side"), list(enumerate([SIDE, SIDE, SIDE, 64, 128])))
-def test_boxes_follow_their_pixels(pool, step, side):
-    images, targets, _ = Augmenter(pool, GEOMETRY)(draw(GEOMETRY, step), side)
+def test_boxes_follow_their_pixels(split, step, side):
+    images, targets, _ = augmented(split, GEOMETRY, step, side)
     y, x = torch.meshgrid(*[torch.arange(side) + 0.5] * 2, indexing="ij")
 
     def covered(boxes, margin):
@@ -68,13 +79,13 @@ def test_boxes_follow_their_pixels(pool, step, side):
         for channel in (0, 1):  # class 0 is red, and class 1 green
             coloured, own = image[channel] > 0.6, boxes[real & (classes == channel)]
             assert coloured[covered(own, -max(1, side / SIDE))].all()
-            assert covered(torch.cat([own, ignored]), 0.5)[coloured].all()
+            assert covered(torch.cat([own, ignored]), 0.7 * side / SIDE)[coloured].all()
 
 
-def test_no_box_is_dropped_uncounted(pool):
+def test_no_box_is_dropped_uncounted(split):
     params = replace(GEOMETRY, mosaic=1, mixup=0.5)
-    roomy = Augmenter(pool, params)(draw(params), SIDE)
-    tight = Augmenter(pool, replace(params, max_boxes=2))(draw(params), SIDE)
+    roomy = augmented(split, params)
+    tight = augmented(split, replace(params, max_boxes=2))
     assert (
         roomy.overflow == 0 < tight.overflow == roomy.targets.real.sum() - tight.targets.real.sum()
     )
@@ -82,10 +93,10 @@ def test_no_box_is_dropped_uncounted(pool):
     assert regions[1] - regions[0] == tight.overflow
 
 
-def test_mixup_blends_images_and_keeps_both_sets_of_boxes(pool):
+def test_mixup_blends_images_and_keeps_both_sets_of_boxes(split):
     params = replace(NOTHING, mixup=0.5)
     choices = draw(params)
-    plain, mixed = Augmenter(pool, NOTHING)(choices, SIDE), Augmenter(pool, params)(choices, SIDE)
+    plain, mixed = augmented(split, NOTHING), augmented(split, params)
     assert 0 < choices.mix.count_nonzero() < 8
     for index, share in enumerate(choices.mix):
         wanted = (1 - share) * plain.images[index] + share * plain.images[index - 1]
@@ -95,9 +106,9 @@ def test_mixup_blends_images_and_keeps_both_sets_of_boxes(pool):
         assert torch.equal(mixed.targets.boxes[index][mixed.targets.real[index]], boxes)
 
 
-def test_case_4_a_crowd_is_never_a_target(pool):
-    crowded = replace(pool, crowd=pool.classes == 1)
-    targets = Augmenter(crowded, NOTHING)(draw(NOTHING), SIDE).targets
+def test_case_4_a_crowd_is_never_a_target(split):
+    crowded = replace(split, labels=split.labels._replace(crowd=split.labels.classes == 1))
+    targets = augmented(crowded, NOTHING).targets
     assert targets.classes[targets.real].tolist() == [0] * 8
     assert targets.ignored.any(-1).sum(1).tolist() == [1] * 8
 
@@ -116,7 +127,7 @@ def test_the_run_ends_on_plain_images():
 
 
 def test_case_18_order_changes_each_epoch_and_ranks_share_no_image():
-    sampler = Sampler(seed=1, images=40, batch=8, epochs=9, sides=[SIDE], params=GEOMETRY, ranks=2)
+    sampler = sampler_of(GEOMETRY, images=40, ranks=2)
 
     def seen(epoch, rank):
         draws = [sampler.draw(5 * epoch + step, rank) for step in range(5)]
@@ -127,16 +138,28 @@ def test_case_18_order_changes_each_epoch_and_ranks_share_no_image():
 
 
 def test_workers_together_draw_what_one_would():
-    one = Sampler(seed=1, images=40, batch=8, epochs=9, sides=[SIDE], params=AugmentParams())
-    two = replace(one, ranks=2)
-    for whole, *halves in zip(one.draw(7), two.draw(7, 0), two.draw(7, 1), strict=True):
-        assert torch.equal(whole, torch.cat(halves))
+    one, two = (sampler_of(AugmentParams(mixup=0.5), ranks=ranks) for ranks in (1, 2))
+    for field in set(Draw._fields) - {"places"}:
+        halves = [getattr(two.draw(3, rank), field) for rank in (0, 1)]
+        assert torch.equal(getattr(one.draw(3), field), torch.cat(halves))
 
 
 def test_multi_scale_draws_a_new_size_every_ten_steps():
-    sides = input_sides(Design(name="yolov2", resolution=416), 0.25)
+    sides = input_sides(model := Design(name="yolov2", resolution=416), 0.25)
     assert list(sides) == [320, 352, 384, 416, 448, 480, 512]
     assert list(input_sides(Design(name="yolov7-w6", resolution=128), 0.5)) == [64, 128, 192]
-    sampler = Sampler(seed=1, images=40, batch=8, epochs=9, sides=sides, params=GEOMETRY)
+    sampler = sampler_of(AugmentParams(multi_scale=0.25, first_size=1), model=model, epochs=300)
     drawn = np.reshape([sampler.side(step) for step in range(600)], (60, 10))
     assert (drawn == drawn[:, :1]).all() and set(drawn[:, 0]) == set(sides)
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"), [("yolov7", [128, 160, 192, 224, 256]), ("yolov7-w6", [128, 192, 256])]
+)
+def test_the_size_rises_to_the_models_own_by_the_plain_ending(name, wanted):
+    params, model = (
+        AugmentParams(first_size=0.5, plain_ending=0.2),
+        Design(name=name, resolution=256),
+    )
+    sides = [sampler_of(params, model=model, epochs=50).side(step) for step in range(100)]
+    assert sides == sorted(sides) and sorted(set(sides)) == wanted and sides[80] == 256

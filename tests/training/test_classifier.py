@@ -14,7 +14,7 @@ from yoloforge.models.storage import Weights
 from yoloforge.project import Project
 from yoloforge.training.classifier import ClassifierJob
 from yoloforge.training.crops import from_boxes
-from yoloforge.training.jobs import with_classifier_backbone
+from yoloforge.training.job_maker import with_classifier_backbone
 
 
 def test_crops_show_their_class_and_the_background_no_object(easy, tmp_path):

@@ -40,10 +40,11 @@ def test_every_head_and_assigner_learns(eight, tmp_path, head, assigner):
         tmp_path,
         card=small_card(depth=0.5, **HEADS[head]),
         epochs=500 if (head, assigner) == ("yolov7", "best-anchor") else 160,  # one slot a box
+        val_every=500,
         loss=LossParams(assigner=assigner),
         augment=AugmentParams(mosaic=0, mixup=0, zoom=0, shift=0, flip=0),
     )
-    *_, before_last, last = epochs_of(replace(job, validates_each_epoch=False))
+    *_, before_last, last = epochs_of(job)
     assert before_last.val_ap50 is None and last.val_ap50 > 0.9
 
 
@@ -51,17 +52,15 @@ def test_multi_scale_training_learns_sizes_that_plain_training_does_not(eight, t
     def ap50_by_size(multi_scale):
         augment = AugmentParams(mosaic=0, mixup=0, zoom=0, shift=0, multi_scale=multi_scale)
         card = small_card(depth=0.5, resolution=96, anchor_free=True)
-        job = make_job(eight, tmp_path, card=card, epochs=200, augment=augment)
-        epochs_of(job := replace(job, validates_each_epoch=False))
-        return [
-            Validator(job.split("val"), s, tmp_path, 8)(job.best_network())[1] for s in (64, 128)
-        ]
+        job = make_job(eight, tmp_path, card=card, epochs=200, val_every=200, augment=augment)
+        epochs_of(job)
+        return [Validator(job.split("val"), s, tmp_path)(job.best_network())[1] for s in (64, 128)]
 
     assert min(ap50_by_size(0.34)) > 0.9 > min(ap50_by_size(0))
 
 
 def test_case_14_eight_images_at_batch_32_are_learnt(eight, tmp_path):
-    job = replace(make_job(eight, tmp_path, batch=32, epochs=300), validates_each_epoch=False)
+    job = make_job(eight, tmp_path, batch=32, epochs=300, val_every=300)
     assert job.sampler.steps == 300
     epochs_of(job)
 
@@ -118,6 +117,12 @@ def test_the_best_epoch_is_kept_not_the_last():
     blank = dict.fromkeys(Epoch.__annotations__, 0)
     history = [Epoch(**blank | {"epoch": n, "val_ap": ap}) for n, ap in enumerate([0.1, 0.5, 0.2])]
     assert Checkpoint(history).best.epoch == 1
+
+
+def test_validating_less_often_changes_no_step_and_still_scores_the_last(easy, tmp_path):
+    often, seldom = (epochs_of(make_job(easy, tmp_path, epochs=5, val_every=n)) for n in (1, 3))
+    unscored = [replace(epoch, val_ap=None, val_ap50=None) for epoch in often]
+    assert seldom == [unscored[0], often[1], *unscored[2:4], often[4]]
 
 
 def test_divergence_stops_the_run_with_a_reason(easy, tmp_path):

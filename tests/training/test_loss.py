@@ -129,6 +129,29 @@ def pairs_of(matches):
     ]
 
 
+def test_the_default_loss_agrees_with_a_plain_loop():
+    loss = loss_for(small_card(3), LossParams(box=2, objectness=3, classes=5))
+    targets, logits = random_targets(0, (64, 64)), torch.randn(3, len(loss.grid.level), 8)
+    matches, sums, positives = loss.assign(Logits(logits, None), targets).lead, torch.zeros(3), 0
+
+    def entropy(logit, wanted):
+        return -(wanted * logit.sigmoid().log() + (1 - wanted) * (-logit).sigmoid().log()).sum()
+
+    for image, owned in enumerate(pairs_of(matches)):
+        for slot, (raw, box) in enumerate(
+            zip(logits[image], loss.grid.boxes(logits[image]), strict=True)
+        ):
+            quality = 0
+            if slot in owned:
+                index, positives = matches.boxes[image, owned[slot]], positives + 1
+                quality = complete_iou(box, targets.boxes[image, index])
+                sums[0] += 2 * (1 - quality)
+                sums[2] += 5 * entropy(raw[5:], torch.eye(3)[targets.classes[image, index]])
+            sums[1] += 3 * entropy(raw[4], max(quality, 0))
+    found = terms_of(loss, Logits(logits, None), targets)
+    torch.testing.assert_close(found, sums / positives, rtol=1e-4, atol=0)
+
+
 @pytest.mark.parametrize("warming_up", [0.0, 1.0])
 @pytest.mark.parametrize("seed", range(2))
 def test_the_region_loss_has_the_gradients_that_darknet_writes(seed, warming_up):

@@ -1,6 +1,7 @@
 import copy
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -8,11 +9,11 @@ from support import CPU, HEADS, PAIRINGS, make_job, small_card
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from yoloforge.config import AugmentParams, LossParams
+from yoloforge.config import AugmentParams, LossParams, SpeedParams, TrainParams
 from yoloforge.models.blocks import Conv
 from yoloforge.models.network import Network
-from yoloforge.training.optimiser import FlatModel, Optimiser, orthogonalise
-from yoloforge.training.pool import Pool
+from yoloforge.training.optimiser import FlatModel, Muon, Sgd, orthogonalise
+from yoloforge.training.pool import Feed, Pool
 from yoloforge.training.schedule import Schedule
 from yoloforge.training.step import COUNTERS, Step
 
@@ -20,9 +21,13 @@ META = torch.device("meta")
 SCHEDULE = Schedule(steps=100, lr=0.008)
 
 
-def make_step(job, device):
-    pool = Pool.load(job.split("train"), job.card.resolution, job.cache, device)
-    return Step(Network(job.card), pool, job.params, SCHEDULE)
+def make_step(job, device, network=None):
+    """Its pool holds the images of step 0, which serve for any step."""
+    feed = Feed(split := job.decoded("train"), job.sampler, 0, CPU)
+    next(feed.draws(0))
+    pool = Pool(split.labels, split.side, job.params.batch, device)
+    pool.pixels.copy_(feed.pool.pixels)
+    return Step(network or Network(job.card), pool, job.params, SCHEDULE)
 
 
 def take(step, job, index, device=CPU):
@@ -30,7 +35,7 @@ def take(step, job, index, device=CPU):
 
 
 class Trace(TorchDispatchMode):
-    """Every operation, with the shape and device of each tensor that goes in or comes out."""
+    """Every operation, with its plain arguments and the shape and device of its tensors."""
 
     def __init__(self):
         super().__init__()
@@ -38,8 +43,10 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        tensors = [t for t in tree_leaves((args, kwargs, result)) if isinstance(t, torch.Tensor)]
-        self.operations.append((function, [(t.shape, t.device) for t in tensors]))
+        leaves = tree_leaves((args, kwargs, result))
+        tensors = [(leaf.shape, leaf.device) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        numbers = [leaf for leaf in leaves if isinstance(leaf, int | float)]
+        self.operations.append((function, tensors, numbers))
         return result
 
 
@@ -53,31 +60,34 @@ def test_the_whole_step_has_no_host_sync_or_changing_shape(easy, tmp_path, head,
     )
     job = make_job(easy, tmp_path, card=card, loss=loss, augment=augment)
     step, traces = make_step(job, META), []
+    take(step, job, 0, META)  # which makes the loss for this size
     for index in range(2):
         draw, rates = job.sampler.draw(index).to(META), SCHEDULE.rates(index).to(META)
         with Trace() as trace:
             step(draw, rates, 64)
         traces.append(trace.operations)
     assert traces[0] == traces[1]
-    assert {device for _, tensors in traces[0] for _, device in tensors} == {META}
-    names = {function.__name__.split(".")[0] for function, _ in traces[0]}
-    assert {"grid_sampler_2d", "convolution_backward", "baddbmm", "lerp_"} <= names
+    assert {device for _, tensors, _ in traces[0] for _, device in tensors} == {META}
+    names = {function.__name__.split(".")[0] for function, *_ in traces[0]}
+    assert {"index_select", "convolution_backward", "baddbmm", "lerp_"} <= names
 
 
 def test_real_steps_run_the_same_operations_whatever_the_data(easy, tmp_path):
     job = make_job(easy, tmp_path, augment=AugmentParams(mosaic=0.5, mixup=0.5))
     step, traces = make_step(job, CPU), []
+    take(step, job, 0)
     for index in range(2):
         draw, rates = job.sampler.draw(index), SCHEDULE.rates(index)
         with Trace() as trace:
             step(draw, rates, 64)
         traces.append(trace.operations)
     assert traces[0] == traces[1]
-    assert torch.ops.aten._local_scalar_dense.default not in {op for op, _ in traces[0]}
+    assert torch.ops.aten._local_scalar_dense.default not in {op for op, *_ in traces[0]}
 
 
-def test_a_step_that_is_not_finite_changes_nothing_and_is_counted(easy, tmp_path):
-    job = make_job(easy, tmp_path)
+@pytest.mark.parametrize("optimiser", ["muon", "sgd"])
+def test_a_step_that_is_not_finite_changes_nothing_and_is_counted(easy, tmp_path, optimiser):
+    job = make_job(easy, tmp_path, optimiser=optimiser)
     step = make_step(job, CPU)
     take(step, job, 0)
     before, draw = copy.deepcopy(step.state()), job.sampler.draw(1)
@@ -90,7 +100,7 @@ def test_a_step_that_is_not_finite_changes_nothing_and_is_counted(easy, tmp_path
 
 def test_the_ema_model_averages_each_tensor(easy, tmp_path):
     job, network = make_job(easy, tmp_path), Network(small_card(aux=True))
-    step = Step(network, Pool.load(job.split("train"), 64, tmp_path, CPU), job.params, SCHEDULE)
+    step = make_step(job, CPU, network)
     wanted = {k: v.clone() for k, v in network.state_dict().items() if v.is_floating_point()}
     for index in range(40, 43):
         take(step, job, index)
@@ -112,7 +122,7 @@ def test_pretrained_tensors_move_more_slowly():
     def moves(factors):
         torch.manual_seed(0)
         network = Network(small_card())
-        before, optimiser = copy.deepcopy(network), Optimiser(FlatModel(network), 0.05, factors)
+        before, optimiser = copy.deepcopy(network), Muon(FlatModel(network), TrainParams(), factors)
         optimiser.gradient.normal_()
         optimiser.step(torch.tensor(0.1), apply=torch.tensor(True))
         return {name: p - before.get_parameter(name) for name, p in network.named_parameters()}
@@ -129,7 +139,7 @@ def test_the_flat_optimiser_agrees_with_adam_and_a_plain_muon():
     kernels = {block.conv.weight: 0 for block in plain.modules() if isinstance(block, Conv)}
     others = [p for p in plain.parameters() if p not in kernels]
     adam = torch.optim.Adam(others, lr=0.01, betas=(0.9, 0.99), eps=1e-12)
-    optimiser = Optimiser(FlatModel(network), weight_decay=0.05, factors={})
+    optimiser = Muon(FlatModel(network), TrainParams(weight_decay=0.05, momentum=0.9), {})
     for _ in range(3):
         for ours, theirs in zip(network.parameters(), plain.parameters(), strict=True):
             theirs.grad = ours.grad.copy_(torch.randn(ours.shape)).clone()
@@ -146,10 +156,71 @@ def test_the_flat_optimiser_agrees_with_adam_and_a_plain_muon():
     torch.testing.assert_close(network.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("shape", [(3, 8, 72), (2, 64, 16)])
-def test_orthogonalised_matrices_have_singular_values_near_one(shape):
-    values = torch.linalg.svdvals(orthogonalise(torch.randn(shape, generator=torch.manual_seed(0))))
-    assert values.min() > 0.6 and values.max() < 1.25
+def test_sgd_agrees_with_pytorchs():
+    torch.manual_seed(0)
+    network = Network(small_card())
+    plain = copy.deepcopy(network)
+    kernels = {block.conv.weight for block in plain.modules() if isinstance(block, Conv)}
+    groups = [{"params": p, "weight_decay": 0.3 * (p in kernels)} for p in plain.parameters()]
+    sgd = torch.optim.SGD(groups, lr=0.01, momentum=0.937, nesterov=True)
+    optimiser = Sgd(FlatModel(network), TrainParams(weight_decay=0.3, momentum=0.937), {})
+    for _ in range(3):
+        for ours, theirs in zip(network.parameters(), plain.parameters(), strict=True):
+            theirs.grad = ours.grad.copy_(torch.randn(ours.shape)).clone()
+        optimiser.step(torch.tensor(0.01), apply=torch.tensor(True))
+        sgd.step()
+    torch.testing.assert_close(network.state_dict(), plain.state_dict())
+
+
+def test_orthogonalising_is_near_the_exact_thing_and_safe_at_any_rank():
+    torch.manual_seed(0)
+    for stacks in (
+        [torch.randn(3, 8, 72), torch.randn(2, 64, 8)],
+        [1e-7 * torch.randn(1, 64, 576)],
+    ):
+        for given, found in zip(stacks, orthogonalise(stacks), strict=True):
+            u, _, vh = torch.linalg.svd(given, full_matrices=False)
+            assert torch.linalg.matrix_norm(found - u @ vh, 2).max() < 0.35
+    thin = torch.randn(2, 256, 1) @ torch.randn(2, 1, 2304) * torch.tensor([0.0, 1])[:, None, None]
+    values = torch.linalg.svdvals(orthogonalise([thin])[0])
+    assert 0.6 < values[1, 0] < 1.25 and values[0].max() == 0 and values[1, 1] < 0.01
+
+
+def test_bfloat16_keeps_the_loss_and_all_state_in_float32(easy, tmp_path, monkeypatch):
+    """Case 12. The processor emulates it where it has none."""
+    monkeypatch.setattr("yoloforge.training.step.has_bfloat16", lambda _: True)
+    losses = []
+    for mixed in (False, True):
+        torch.manual_seed(0)
+        job = make_job(easy, tmp_path, speed=SpeedParams(mixed_precision=mixed))
+        take(step := make_step(job, CPU), job, 0)
+        losses.append(step.counters[:3])
+        assert {tensor.dtype for tensor in step.state().values()} == {torch.float32}
+    assert not torch.equal(*losses)
+    torch.testing.assert_close(*losses, rtol=0.05, atol=0)
+
+
+def test_the_step_compiles_with_no_break_and_gives_the_same(easy, tmp_path, monkeypatch):
+    """Traced, but not turned into machine code, which would take minutes."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
+    states = []
+    for compiled in (False, True):
+        torch.manual_seed(0)
+        card, speed = small_card(depth=0.1), SpeedParams(compile=compiled)
+        job = make_job(easy, tmp_path, card=card, speed=speed, augment=AugmentParams(mixup=0.5))
+        take(step := make_step(job, CPU), job, 0)
+        states.append(step.state())
+    torch.testing.assert_close(*states)
+
+
+def test_the_published_schedules():
+    v7 = Schedule(steps=150_000, lr=0.01, name="yolov7", final_lr_factor=0.1, epochs=300)
+    lr, ema_weight, _ = torch.stack([v7.rates(s) for s in (749, 1999, 75_000, 149_999)]).T
+    assert lr.tolist() == pytest.approx([0.005, 0.01, 0.0055, 0.001], rel=1e-3)
+    assert ema_weight[[1, 3]].tolist() == pytest.approx([1 / math.e, 1e-4], rel=1e-3)
+    v2 = Schedule(steps=16_000, lr=0.001, name="yolov2", final_lr_factor=0.01, epochs=160)
+    lr = [v2.rates(step)[0].item() for step in (499, 5999, 6000, 9000)]
+    assert lr == pytest.approx([0.001 / 16, 0.001, 1e-4, 1e-5])
 
 
 @pytest.mark.parametrize("steps", [1, 2, 10, 5000])

@@ -9,7 +9,7 @@ from yoloforge.ablation.plan import Variant
 from yoloforge.ablation.statistics import difference, mean_of
 from yoloforge.models.cost import cost_of
 from yoloforge.training.checkpoint import Checkpoint, Epoch
-from yoloforge.training.loop import Job
+from yoloforge.training.job import Job
 from yoloforge.training.timing import seconds_spent
 from yoloforge.training.validation import Validator
 

@@ -19,8 +19,8 @@ from yoloforge.project import Project
 from yoloforge.training.anchors import box_sizes, choose_anchors
 from yoloforge.training.checkpoint import Checkpoint
 from yoloforge.training.classifier import ClassifierJob
-from yoloforge.training.jobs import JobMaker, with_classifier_backbone
-from yoloforge.training.loop import Job
+from yoloforge.training.job import Job
+from yoloforge.training.job_maker import JobMaker, with_classifier_backbone
 from yoloforge.training.starting import Start
 from yoloforge.training.timing import seconds_spent
 
@@ -74,19 +74,16 @@ def _trials(project: Project, plan: Plan) -> list[_Trial]:
         return Start.at(path.replace(path.with_stem(Start.at(path).digest)))
 
     def trial(variant: Variant, seed: int) -> _Trial:
-        params = replace(variant.params, seed=seed, train=replace(variant.params.train, workers=1))
+        alone = replace(variant.params.train, workers=1, val_every=variant.params.train.epochs)
+        params = replace(variant.params, seed=seed, train=alone)
         start, shape = start_of(params.model), params.model.shape
         source, classifier = start.card if start else None, None
         check_start(params, source)
         if params.pretrain.epochs:
             classifier = ClassifierJob.of(project, params, shape, start, code)
             _ = classifier.backbone_path  # reads the folder of classes, before any training
-        job = JobMaker(project, params, choose_anchors(sizes_wh, params, source), start, code).job(
-            shape
-        )
-        return _Trial(
-            f"{variant.name}, seed {seed}", replace(job, validates_each_epoch=False), classifier
-        )
+        jobs = JobMaker(project, params, choose_anchors(sizes_wh, params, source), start, code)
+        return _Trial(f"{variant.name}, seed {seed}", jobs.job(shape), classifier)
 
     trials = []
     for variant in console.track(plan.variants, "Preparing variants", len(plan.variants)):

@@ -7,22 +7,37 @@ from typing import Any
 
 from yoloforge import console, scaffold
 from yoloforge.config import Params
-from yoloforge.data.audit import audit
+from yoloforge.data.audit import Audit, audit
 from yoloforge.data.class_folders import class_folders
 from yoloforge.errors import YoloforgeError, listing
 from yoloforge.params import check_params, parse_assignments, parse_params
 from yoloforge.pretrained.agreement import check_start
 from yoloforge.pretrained.reading import read_weights
 from yoloforge.stages.ingest import show
-from yoloforge.training import suggest
+from yoloforge.training import recipes, suggest
+from yoloforge.training.forecast import Pace, Workload
+from yoloforge.training.mirrors import mirrored_pair
+
+_MOST_MINUTES = 100_000
 
 
-def init(folder: Path, data: Path | None, images: Path | None, assignments: list[str]) -> None:
+def init(
+    folder: Path,
+    data: Path | None,
+    images: Path | None,
+    assignments: list[str],
+    minutes: float | None,
+    paper: bool,
+) -> None:
     given = parse_assignments(assignments)
     model = _draft(given).model
     scaffold.refuse_to_overwrite(folder)
     if images and not data:
         raise YoloforgeError("--images needs --data, which says where the labels are")
+    if minutes is not None and not (data and 1 <= minutes <= _MOST_MINUTES):
+        raise YoloforgeError(f"--minutes needs --data, and a number from 1 to {_MOST_MINUTES:,}")
+    if minutes and "train.epochs" in given:
+        raise YoloforgeError("--minutes chooses train.epochs; give one or the other")
     paths = {"data.source": data, "data.images": images} if data else {}
     if twice := given.keys() & paths.keys():
         raise YoloforgeError(f"--set {min(twice)}: with --data, use --data and --images for paths")
@@ -30,41 +45,82 @@ def init(folder: Path, data: Path | None, images: Path | None, assignments: list
     located = {key: scaffold.path_from(folder, path) for key, path in paths.items() if path}
 
     source = read_weights(Path(model.weights)).card if model.weights else None
-    settings = (suggest.for_weights(source) if source else {}) | given
-    params = _draft(settings)
-    if data:
-        show(result := audit(data, images, params.data.format))
-        settings = suggest.for_data(result.splits["train"], params, settings.keys()) | settings
-    else:
-        settings = suggest.for_demo(params) | settings
+    own = (suggest.for_weights(source) if source else {}) | given
+    own = {"model.backbone": None} | own if paper else own
+    dataset = audit(data, images, _draft(own).data.format) if data else None
+    if dataset:
+        show(dataset)
+    settings = _choose(dataset, own, minutes, paper)
 
-    params = check_params(scaffold.params_with(settings)[1], "--set")
+    params = _checked(settings)
     check_start(params, source)
     if params.pretrain.source:
         class_folders(Path(params.pretrain.source))
+    notes = _download_notes(params.model.backbone) if params.model.backbone and not source else []
+    if dataset:
+        pace = Pace.measure(params, Workload.of(dataset))
+        if minutes:
+            settings["train.epochs"] = suggest.epochs_within(minutes, params, pace)
+        settings |= (
+            suggest.for_length(settings["train.epochs"], params.train.batch, pace.work) | own
+        )
+        notes.append(_time_note(_checked(settings), pace))
     if chosen := [f"{k}: {json.dumps(value)}" for k, value in settings.items() if k not in given]:
-        console.say(f"Chosen for this project and machine:{listing(chosen)}")
-    if params.model.backbone and not source:
-        _announce_download(params.model.backbone)
+        console.say(f"Chosen for this project and machine:{listing(chosen, most=len(chosen))}")
 
     scaffold.create_project(folder, scaffold.params_with(settings | located)[0], demo=not data)
     if data and data.is_dir() and not Path(place := located["data.source"]).is_absolute():
-        console.say(f"To version the dataset or queue experiments: dvc add {shlex.quote(place)}")
-    console.say(f"Made {folder}, with its settings in params.yaml. Next:")
+        notes.append(f"To version the dataset or queue experiments: dvc add {shlex.quote(place)}")
+    console.say("\n".join([*notes, f"Made {folder}, with its settings in params.yaml. Next:"]))
     console.say(f"  cd {shlex.quote(str(folder))} && dvc repro")
+
+
+def _choose(
+    dataset: Audit | None, own: dict[str, Any], minutes: float | None, paper: bool
+) -> dict[str, Any]:
+    """The user's own settings win over the recipe's, and those over the ones for the data."""
+    if dataset:
+        settings = suggest.for_data(dataset.splits["train"], _draft(own), own.keys(), minutes) | own
+    else:
+        settings = suggest.for_demo(_draft(own)) | own
+    if paper:
+        params = _draft(settings)
+        settings |= recipes.published(params.model, params.train.batch) | own
+    if dataset and "train.augment.flip" not in own and (pair := mirrored_pair(dataset.classes)):
+        console.say(f"Flipping is off, since it would turn {pair[0]!r} into {pair[1]!r}.")
+        settings["train.augment.flip"] = 0.0
+    return settings
 
 
 def _draft(settings: dict[str, Any]) -> Params:
     """Checks each setting by itself. A batch that is still to be chosen will fit the workers."""
-    stand_in = {"train.batch": settings.get("train.workers", 1)}
+    workers = settings.get("train.workers")
+    stand_in = {"train.batch": workers} if workers else {}
     return parse_params(scaffold.params_with(stand_in | settings)[1], "--set")
 
 
-def _announce_download(backbone: str) -> None:
+def _checked(settings: dict[str, Any]) -> Params:
+    return check_params(scaffold.params_with(settings)[1], "--set")
+
+
+def _download_notes(backbone: str) -> list[str]:
     from yoloforge.models.timm_backbone import feature_indices  # timm takes seconds to load
 
     feature_indices(backbone)  # refuses a name that cannot be a backbone
-    console.say(
-        f"The first run will download the pretrained backbone {backbone} from huggingface.co.\n"
-        "To train from scratch, with no download, set model.backbone to null in params.yaml."
+    return [
+        f"The first run will download the pretrained backbone {backbone} from huggingface.co.",
+        "To train from scratch, with no download, set model.backbone to null in params.yaml.",
+    ]
+
+
+def _time_note(params: Params, pace: Pace) -> str:
+    minutes = pace.seconds(params) / 60
+    length = (
+        f"{minutes / 60:,.1f} hours" if minutes > 120 else f"{minutes:.{minutes < 10:d}f} minutes"
     )
+    extra = (
+        " Search and pretraining add to that."
+        if params.search.trials or params.pretrain.epochs
+        else ""
+    )
+    return f"Expect a trained model after about {length} on this machine.{extra}"

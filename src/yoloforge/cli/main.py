@@ -35,11 +35,17 @@ def init(
     ] = None,
     images: Images = None,
     settings: Settings = None,
+    minutes: Annotated[
+        float | None, typer.Option(metavar="M", help="Fit the model and its epochs to this time.")
+    ] = None,
+    paper: Annotated[
+        bool, typer.Option("--paper", help="Train by the recipe of the model's paper.")
+    ] = False,
 ) -> None:
     """Make a git and DVC project that is ready for `dvc repro`."""
     from yoloforge.cli import init
 
-    init.init(folder, data, images, settings or [])
+    init.init(folder, data, images, settings or [], minutes, paper)
 
 
 @app.command()

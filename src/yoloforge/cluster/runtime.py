@@ -14,11 +14,14 @@ import torch
 from ray._private.node import Node
 
 _SETTINGS = {
+    "MALLOC_ARENA_MAX": "1",  # workers train in a thread, and `devices.prepare` tunes the main heap
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints a banner even when told to be silent
     "RAY_AUTH_MODE": "token",  # or any user of this machine could run code through its ports
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process, for clouds that take machines back
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
     "RAY_TRAIN_METRICS_ENABLED": "0",
+    "TRAIN_ENABLE_SHARE_CUDA_VISIBLE_DEVICES": "1",  # NCCL is quickest where it sees every GPU
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
 }

@@ -11,7 +11,8 @@ from yoloforge import console
 from yoloforge.cluster.runtime import Share, available
 from yoloforge.training.checkpoint import Checkpoint
 from yoloforge.training.devices import best_device
-from yoloforge.training.loop import Job, train
+from yoloforge.training.job import Job
+from yoloforge.training.loop import train
 from yoloforge.training.timing import record_seconds
 
 

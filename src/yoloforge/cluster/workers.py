@@ -1,22 +1,22 @@
 """Runs a generator on Ray Train's workers, joined in one process group."""
 
 import os
+import pickle
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import ray.train
 import ray.train.torch
 import torch
-from ray.train.backend import Backend
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.queue import Queue
 from torch import distributed
 
@@ -28,40 +28,26 @@ T = TypeVar("T")
 _POLL_S = 0.5
 
 
-@dataclass
-class _FileRendezvous(TorchConfig):
+def _join(rendezvous: Path, size: int) -> None:
     """Workers meet through a file. The usual TCP store listens on every interface."""
-
-    path: str = ""
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _FileBackend
-
-
-class _FileBackend(Backend):
-    share_cuda_visible_devices = True
-
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        size, path = len(worker_group), backend_config.path
-        if size > 1:
-            ray.get(
-                [worker_group.execute_single_async(r, _join, path, r, size) for r in range(size)]
-            )
-
-
-def _join(path: str, rank: int, size: int) -> None:
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
-    distributed.init_process_group(backend, Path(path).as_uri(), world_size=size, rank=rank)
+    backend, rank = (
+        "nccl" if torch.cuda.is_available() else "gloo",
+        ray.train.get_context().get_world_rank(),
+    )
+    distributed.init_process_group(backend, rendezvous.as_uri(), world_size=size, rank=rank)
 
 
-class _Trainer(TorchTrainer):
+class _Trainer(DataParallelTrainer):
+    """Not TorchTrainer, for which Ray's controller would spend seconds on loading PyTorch."""
+
     def _create_default_callbacks(self) -> list[Any]:
-        """Without Ray's API server, the cleaner only holds up the end of `fit` for 12 seconds."""
-        callbacks = super()._create_default_callbacks()  # type: ignore[misc]
-        return [c for c in callbacks if not isinstance(c, PlacementGroupCleanerCallback)]
+        """Without Ray's API server, the cleaner only holds up the end of `fit` for 12 seconds.
+        The other starts a process to share out Ray datasets, of which we have none."""
+        callbacks = super()._create_default_callbacks()
+        idle = PlacementGroupCleanerCallback, DatasetsCallback
+        return [callback for callback in callbacks if not isinstance(callback, idle)]
 
 
 def run_on_workers(work: Callable[[torch.device], Iterator[T]], workers: int) -> Iterator[T]:
@@ -72,9 +58,11 @@ def run_on_workers(work: Callable[[torch.device], Iterator[T]], workers: int) ->
 
     def on_each_worker() -> None:
         share.claim_threads()
-        unsent, sent_at = [], 0.0
-        for item in work(ray.train.torch.get_device()):
-            unsent.append(item)
+        device, unsent, sent_at = ray.train.torch.get_device(), [], 0.0
+        if workers > 1:
+            _join(Path(scratch, "rendezvous"), workers)
+        for item in work(device):
+            unsent.append(pickle.dumps(item))  # or the queue would load PyTorch to read it
             if time.monotonic() - sent_at > _POLL_S:
                 queue.put_nowait_batch(unsent)
                 unsent, sent_at = [], time.monotonic()
@@ -83,7 +71,6 @@ def run_on_workers(work: Callable[[torch.device], Iterator[T]], workers: int) ->
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         trainer = _Trainer(
             on_each_worker,
-            torch_config=_FileRendezvous(path=f"{scratch}/rendezvous"),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=workers, use_gpu=bool(share.gpus), resources_per_worker=share.resources
             ),
@@ -93,7 +80,7 @@ def run_on_workers(work: Callable[[torch.device], Iterator[T]], workers: int) ->
         while not finished:
             time.sleep(_POLL_S)
             finished = fitting.done()
-            yield from queue.get_nowait_batch(queue.size())
+            yield from map(pickle.loads, queue.get_nowait_batch(queue.size()))
     queue.shutdown()
     try:
         fitting.result()

@@ -78,8 +78,11 @@ class Split:
     def size(self, index: int) -> tuple[int, int]:
         return self.images[index]["width"], self.images[index]["height"]
 
-    def image(self, index: int) -> Image.Image:
+    def encoded(self, index: int) -> bytes:
         entry = self.images[index]
         with shard_path(self._shards, entry["shard"]).open("rb") as file:
             file.seek(entry["offset"])
-            return decode(file.read(entry["length"]))
+            return file.read(entry["length"])
+
+    def image(self, index: int) -> Image.Image:
+        return decode(self.encoded(index))

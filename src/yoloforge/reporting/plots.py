@@ -73,10 +73,10 @@ def training_plot(rows: Sequence[Mapping[str, str]]) -> bytes:
         },
         "Score on val": {"val_ap50": "AP50", "val_ap": "AP"},
     }
-    epochs = [int(row["epoch"]) for row in rows]
     for axes, (title, curves) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         for column, label in curves.items():
-            axes.plot(epochs, [float(row[column] or "nan") for row in rows], ".-", label=label)
+            known = {int(row["epoch"]): float(row[column]) for row in rows if row[column]}
+            axes.plot(list(known), list(known.values()), ".-", label=label)
         axes.set(title=title, xlabel="epoch", ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.legend()

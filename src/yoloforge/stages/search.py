@@ -8,7 +8,7 @@ from yoloforge.errors import ParamsError
 from yoloforge.files import write_csv, write_json
 from yoloforge.models.cost import cost_of
 from yoloforge.project import Project
-from yoloforge.training.jobs import JobMaker
+from yoloforge.training.job_maker import JobMaker
 from yoloforge.training.search import Trial, halve, propose
 
 
@@ -16,7 +16,9 @@ def run(project: Project) -> None:
     params, baseline = project.params, project.params.model.shape
     # Trials come before classifier pretraining, so only a pretrained model has layers to freeze.
     frozen = params.train.freeze if params.model.brings_weights else ()
-    short = replace(params.train, epochs=params.search.epochs, workers=1, freeze=frozen)
+    short = replace(
+        params.train, epochs=params.search.epochs, workers=1, val_every=1, freeze=frozen
+    )
     job_for = replace(JobMaker.of(project, "search"), params=replace(params, train=short)).job
 
     if params.search.trials == 0:

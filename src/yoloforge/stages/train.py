@@ -12,8 +12,9 @@ from yoloforge.models.storage import save_network
 from yoloforge.project import Project
 from yoloforge.reporting.tracking import Run, describe_settings, tracked
 from yoloforge.training.checkpoint import Checkpoint, Epoch
-from yoloforge.training.jobs import JobMaker, with_classifier_backbone
-from yoloforge.training.loop import Job, train
+from yoloforge.training.job import Job
+from yoloforge.training.job_maker import JobMaker, with_classifier_backbone
+from yoloforge.training.loop import train
 from yoloforge.training.preview import first_batch_picture
 
 _FEW_STEPS = 100
@@ -45,7 +46,7 @@ def run(project: Project) -> None:
         _log_earlier_stages(project, run)
         checkpoint = _train(job, run)
         save_network(job.best_network(), project.weights)
-        write_csv(project.training_table, [asdict(epoch) for epoch in checkpoint.history])
+        _write_curves(project, checkpoint.history)
         run.log_files(project.params_file, project.anchors, project.anchors_plot)
         run.log_files(project.search_table, project.training_table, project.batch_picture)
     job.checkpoint_path.unlink()
@@ -64,7 +65,7 @@ def run(project: Project) -> None:
 
 def _describe_run(project: Project, job: Job, shape: Shape) -> None:
     """Names the MLflow run by its inputs, for this stage and the later ones."""
-    params = replace(project.params, model=replace(project.params.model, **asdict(shape)))
+    params = replace(project.params, model=project.params.model.reshaped(shape))
     settings = describe_settings(params)
     description = {
         "key": digest(job.key, settings, file_digest(project.trials)),
@@ -93,15 +94,31 @@ def _train(job: Job, run: Run) -> Checkpoint:
     if history:
         console.say(f"Resuming after epoch {len(history)}.")
         run.log_curves([asdict(epoch) for epoch in history])
+    first_step, note, progress = len(history) * job.sampler.steps_per_epoch, "", None
     with console.Meter("Training step", job.sampler.steps) as meter:
-        meter.show(len(history) * job.sampler.steps_per_epoch, "starting Ray")
+        meter.show(first_step, "starting Ray")
         with local_ray():
             for progress in run_on_workers(partial(train, job), job.params.workers):
-                if progress.epoch:
-                    run.log_curves([asdict(progress.epoch)])
-                    history.append(progress.epoch)
-                meter.show(progress.steps_done, _scores(history[-1]) if history else "")
+                if epoch := progress.epoch:
+                    run.log_curves([asdict(epoch)])
+                    note = note if epoch.val_ap is None else _scores(epoch)
+                meter.show(progress.steps_done, note)
+    if progress:
+        speed = (progress.steps_done - first_step) * job.params.batch / progress.elapsed_s
+        waiting = progress.waited_s / progress.elapsed_s
+        run.log_results({"speed/images_per_second": speed, "speed/waiting_share": waiting})
+        console.say(
+            f"Ran at {speed:,.0f} images a second, and waited for data {waiting:.1%} of the time."
+        )
     return Checkpoint.load(job.checkpoint_path)
+
+
+def _write_curves(project: Project, history: list[Epoch]) -> None:
+    """The scores stand apart too, since DVC would plot an epoch that has none as 0."""
+    write_csv(project.training_table, [asdict(epoch) for epoch in history])
+    scored = [epoch for epoch in history if epoch.val_ap is not None] or history[-1:]
+    rows = [{"epoch": e.epoch, "val_ap": e.val_ap, "val_ap50": e.val_ap50} for e in scored]
+    write_csv(project.validation_table, rows)
 
 
 def _scores(epoch: Epoch) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from yoloforge import console
-from yoloforge.config import Params, PretrainParams, Shape
+from yoloforge.config import Params, PretrainParams, Shape, TrainParams
 from yoloforge.data.class_folders import class_folders_digest
 from yoloforge.data.store import Split
 from yoloforge.errors import ModelError
@@ -24,9 +24,9 @@ from yoloforge.models.network import backbone_of
 from yoloforge.models.storage import Weights
 from yoloforge.project import Project
 from yoloforge.training.crops import from_boxes, from_folders
-from yoloforge.training.devices import best_device, make_reproducible
-from yoloforge.training.optimiser import FlatModel, Optimiser
-from yoloforge.training.pool import as_input
+from yoloforge.training.decoded import as_input
+from yoloforge.training.devices import best_device, prepare
+from yoloforge.training.optimiser import FlatModel, Muon
 from yoloforge.training.schedule import Schedule
 from yoloforge.training.starting import Start
 from yoloforge.training.timing import record_seconds
@@ -74,7 +74,7 @@ class ClassifierJob:
         cls, project: Project, params: Params, shape: Shape, start: Start | None, code: str
     ) -> "ClassifierJob":
         return cls(
-            card=Card.of(replace(params.model, **asdict(shape)), (), ()).of_backbone(),
+            card=Card.of(params.model.reshaped(shape), (), ()).of_backbone(),
             params=params.pretrain,
             train=Split(project.dataset, "train"),
             start=start,
@@ -116,7 +116,7 @@ class ClassifierJob:
 def _train(job: ClassifierJob) -> tuple[Weights, list[Phase]]:
     card, params, seed, start = job.card, job.params, job.seed, job.start
     pictures = from_folders(Path(params.source)) if params.source else from_boxes(job.train, seed)
-    make_reproducible(device := best_device())
+    prepare(device := best_device(), deterministic=True)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = Classifier(card, pictures.class_count)
@@ -124,7 +124,7 @@ def _train(job: ClassifierJob) -> tuple[Weights, list[Phase]]:
     model.load_state_dict(model.state_dict() | loaded)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     factors = dict.fromkeys(loaded, job.start_lr_factor)
-    optimiser = Optimiser(FlatModel(model), job.weight_decay, factors)
+    optimiser = Muon(FlatModel(model), TrainParams(weight_decay=job.weight_decay), factors)
 
     rng, phases = np.random.default_rng(seed), []
     is_held_out = rng.permutation(len(pictures.groups)) % _HELD_OUT_SHARE == _HELD_OUT_SHARE - 1

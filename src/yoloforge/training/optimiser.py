@@ -1,19 +1,23 @@
-"""Muon on convolution kernels and AdamW on the rest, over one flat vector of weights.
+"""The optimisers, which work on one flat vector of weights.
 
 With all weights in one vector, an update, an EMA or the undoing of a step is a few operations,
 however many layers there are.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from itertools import groupby
 
 import torch
 from torch import Tensor, nn
 
+from yoloforge.config import OptimiserName, TrainParams
 from yoloforge.models.blocks import Conv
 
-_MOMENTUM, _ADAM_BETA, _ADAM_EPS = 0.9, 0.99, 1e-12
+_ADAM_BETA, _ADAM_EPS = 0.99, 1e-12
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
 
@@ -46,33 +50,22 @@ class FlatModel:
             p: name for name, p in model.named_parameters() if p.requires_grad
         }
         kernels = [block.conv.weight for block in model.modules() if isinstance(block, Conv)]
-        kernels = sorted((kernel for kernel in kernels if kernel in names), key=_matrix_shape)
+        kernels = [kernel for kernel in kernels if kernel in names]
+        kernels.sort(key=lambda kernel: (min(_matrix_shape(kernel)), _matrix_shape(kernel)))
         is_kernel = set(kernels)
         self.parameters = kernels + [p for p in names if p not in is_kernel]
         self.names = [names[parameter] for parameter in self.parameters]
         self.kernel_shapes = Counter(map(_matrix_shape, kernels))
-        """How many kernels have each shape. They open `weights`, in this order."""
+        """How many kernels have each shape. They open `weights`, in order of shorter side."""
         self.weights = _move_into_vector(self.parameters)
         self.statistics = _move_into_vector([b for b in model.buffers() if b.is_floating_point()])
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Brings the singular values of [n, rows, columns] near 1 (Jordan et al., 2024)."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
-    a, b, c = _NEWTON_SCHULZ
-    x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)
-    for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = x @ x.mT
-        x = x.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
-
-
-class Optimiser:
+class Optimiser(ABC):
     """Weight decay applies to the kernels only. `factors` scale the rate of the named tensors."""
 
-    def __init__(self, model: FlatModel, weight_decay: float, factors: Mapping[str, float]) -> None:
-        self.model, self.weight_decay = model, weight_decay
+    def __init__(self, model: FlatModel, params: TrainParams, factors: Mapping[str, float]) -> None:
+        self._model, self._params = model, params
         self._sizes = [n * rows * columns for (rows, columns), n in model.kernel_shapes.items()]
         self._kernels, self._others = slice(sum(self._sizes)), slice(sum(self._sizes), None)
         self.gradient = torch.zeros_like(model.weights)
@@ -82,27 +75,83 @@ class Optimiser:
         self._factors = torch.ones_like(model.weights)
         for name, view in zip(model.names, _views(self._factors, model.parameters), strict=True):
             view.fill_(factors.get(name, 1))
-        self.momentum = torch.zeros_like(model.weights)
-        self.variance = torch.zeros_like(model.weights[self._others])
-        self.updates = model.weights.new_zeros(())
+        self.state = {"momentum": torch.zeros_like(model.weights)}
 
     def step(self, lr: Tensor, apply: Tensor) -> None:
         """Where the scalar `apply` is false, nothing changes, whatever the gradient holds."""
-        gradient, on = self.gradient.where(apply, 0), apply.float()
-        self.updates += on
-        self.momentum.lerp_(gradient, on * (1 - _MOMENTUM))
-        self.variance.lerp_(gradient[self._others].square(), on * (1 - _ADAM_BETA))
-        direction = torch.cat([*self._muon(gradient[self._kernels]), self._adam()])
-        direction[self._kernels].add_(self.model.weights[self._kernels], alpha=self.weight_decay)
-        self.model.weights.addcmul_(direction.mul_(lr * on), self._factors, value=-1)
+        on = apply.float()
+        direction = self._direction(self.gradient.nan_to_num_().mul_(on), on)
+        self._model.weights.addcmul_(direction.mul_(lr * on), self._factors, value=-1)
 
-    def _muon(self, gradient: Tensor) -> Iterator[Tensor]:
-        nesterov = gradient.lerp(self.momentum[self._kernels], _MOMENTUM)
-        for shape, group in zip(self.model.kernel_shapes, nesterov.split(self._sizes), strict=True):
-            # The factor gives the update the size of AdamW's, so that one rate serves both.
-            yield orthogonalise(group.view(-1, *shape)).flatten() * (0.2 * math.sqrt(max(shape)))
+    @abstractmethod
+    def _direction(self, gradient: Tensor, on: Tensor) -> Tensor:
+        """Updates the state if `on` is 1. It may overwrite the gradient."""
 
-    def _adam(self) -> Tensor:
-        updates = self.updates.clamp(min=1)
-        mean = self.momentum[self._others] / (1 - _MOMENTUM**updates)
-        return mean / ((self.variance / (1 - _ADAM_BETA**updates)).sqrt() + _ADAM_EPS)
+    def _with_decay(self, vector: Tensor) -> Tensor:
+        kernels = self._model.weights[self._kernels]
+        vector[self._kernels].add_(kernels, alpha=self._params.weight_decay)
+        return vector
+
+    def _nesterov(self, gradient: Tensor, on: Tensor) -> Tensor:
+        """Takes the gradient into the running mean, and gives the mean one step further on."""
+        mean = self.state["momentum"].lerp_(gradient, on * (1 - self._params.momentum))
+        return gradient.lerp_(mean, self._params.momentum)
+
+
+class Sgd(Optimiser):
+    """With Nesterov momentum, as the papers train."""
+
+    def _direction(self, gradient: Tensor, on: Tensor) -> Tensor:
+        return self._nesterov(self._with_decay(gradient), on) / (1 - self._params.momentum)
+
+
+class Muon(Optimiser):
+    """Orthogonalised momentum for the kernels (Jordan et al., 2024), and Adam for the rest."""
+
+    def __init__(self, model: FlatModel, params: TrainParams, factors: Mapping[str, float]) -> None:
+        super().__init__(model, params, factors)
+        self.state["variance"] = torch.zeros_like(model.weights[self._others])
+        self.state["updates"] = model.weights.new_zeros(())
+
+    def _direction(self, gradient: Tensor, on: Tensor) -> Tensor:
+        updates = self.state["updates"].add_(on).clamp(min=1)
+        squares = gradient[self._others].square()
+        variance = self.state["variance"].lerp_(squares, on * (1 - _ADAM_BETA))
+        pieces = self._nesterov(gradient, on)[self._kernels].split(self._sizes)
+        mean = self.state["momentum"][self._others] / (1 - self._params.momentum**updates)
+        adam = mean / ((variance / (1 - _ADAM_BETA**updates)).sqrt() + _ADAM_EPS)
+
+        shapes = zip(pieces, self._model.kernel_shapes, strict=True)
+        stacks = (piece.view(-1, *shape) for piece, shape in shapes)
+        muon = [
+            # The factor gives the update the size of Adam's, so that one rate serves both.
+            stack.flatten().mul_(0.2 * math.sqrt(max(stack.shape[1:])))
+            for _, alike in groupby(stacks, lambda stack: min(stack.shape[1:]))
+            for stack in orthogonalise(list(alike))
+        ]
+        return self._with_decay(torch.cat([*muon, adam]))
+
+
+OPTIMISERS: dict[OptimiserName, type[Optimiser]] = {"muon": Muon, "sgd": Sgd}
+
+
+def orthogonalise(stacks: Sequence[Tensor]) -> list[Tensor]:
+    """Brings singular values near 1. The stacks, [n, rows, columns], share their shorter side.
+
+    A Newton-Schulz step multiplies X by a polynomial in X X^T. So all five can be taken on that
+    small square alone, for less than half the work, and for all the stacks at once.
+    """
+    is_tall = [x.shape[1] > x.shape[2] for x in stacks]
+    gram = torch.cat(
+        [x.mT @ x if tall else x @ x.mT for x, tall in zip(stacks, is_tall, strict=True)]
+    )
+    squared_norm = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-24
+    gram, (a, b, c), factors = gram / squared_norm, _NEWTON_SCHULZ, list[Tensor]()
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = factors[-1] @ gram @ factors[-1] if factors else gram
+        factors.append(gram.baddbmm(gram, gram, beta=b, alpha=c))
+        factors[-1].diagonal(dim1=1, dim2=2).add_(a)
+    products = (reduce(torch.bmm, factors) * squared_norm.rsqrt()).split([len(x) for x in stacks])
+    return [
+        x @ p if tall else p.mT @ x for x, p, tall in zip(stacks, products, is_tall, strict=True)
+    ]

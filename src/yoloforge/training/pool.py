@@ -1,85 +1,76 @@
-"""A split decoded and resized once, and held on the training device."""
+"""The few batches of images that the training device holds, and the feed that renews them.
 
-import os
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
+Each step takes in one new batch, in place of the oldest. So memory does not depend on the size of
+the dataset, and each image is read once in an epoch, though it serves in four mosaics.
+"""
 
-import numpy as np
-import PIL
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import count
+
 import torch
 from torch import Tensor
 
-from yoloforge import console
-from yoloforge.data import images
-from yoloforge.data.images import Letterbox
-from yoloforge.data.store import Split
-from yoloforge.files import digest, file_digest, replacing
+from yoloforge.data.images import FILL
+from yoloforge.training.decoded import DecodedSplit, Labels
+from yoloforge.training.sampling import BATCHES_HELD, Draw, Sampler
+
+_READERS = 4
 
 
-def cache_pixels(split: Split, resolution: int, cache: Path) -> Path:
-    """The file of a split's letterboxed images, made unless the cache already has it."""
-    decoder = PIL.__version__, file_digest(Path(images.__file__))
-    key = digest([entry["sha256"] for entry in split.images], resolution, decoder)
-    path = cache / "pixels" / f"{key}.npy"
-    if path.exists():
-        return path
-    with replacing(path) as draft, ThreadPoolExecutor(os.cpu_count()) as threads:
-        shape = len(split), resolution, resolution, 3
-        pixels = np.lib.format.open_memmap(draft, "w+", np.uint8, shape)
-
-        def fill(index: int) -> None:
-            pixels[index] = Letterbox(split.size(index), resolution).pixels(split.image(index))
-
-        filling = threads.map(fill, range(len(split)))
-        list(console.track(filling, f"Decoding {split.name} at {resolution} px", len(split)))
-        pixels.flush()
-    return path
-
-
-def load_pixels(split: Split, resolution: int, cache: Path) -> Tensor:
-    """uint8 [image, y, x, 3]. The file is mapped, so processes on one machine share the memory."""
-    return torch.from_numpy(np.load(cache_pixels(split, resolution, cache), mmap_mode="c"))
-
-
-def as_input(pixels: Tensor) -> Tensor:
-    """uint8 [batch, y, x, 3] -> what a network takes."""
-    return pixels.permute(0, 3, 1, 2) / 255
-
-
-@dataclass(frozen=True)
 class Pool:
-    """All boxes lie in one list. Image i has `counts[i]` of them, starting at `starts[i]`."""
+    def __init__(self, labels: Labels, side: int, batch: int, device: torch.device) -> None:
+        self.side, self.device = side, device
+        self.labels = Labels(*(tensor.to(device) for tensor in labels))
+        self.most_boxes = int(labels.counts.max())
+        size = 1 + BATCHES_HELD * batch * side * side
+        self.pixels = torch.full((size, 3), FILL, dtype=torch.uint8, device=device)
+        """[pixel, 3]: one of padding, and then those of `batches`."""
+        self.batches = self.pixels[1:].view(BATCHES_HELD, batch, side, side, 3)
 
-    pixels: Tensor
-    """uint8 [image, y, x, 3]"""
-    windows: Tensor
-    """[image, 4]: the part of the square that is image, and not padding."""
-    starts: Tensor
-    counts: Tensor
-    boxes: Tensor
-    classes: Tensor
-    crowd: Tensor
-    most_boxes: int
-    """In any one image."""
 
-    @classmethod
-    def load(cls, split: Split, resolution: int, cache: Path, device: torch.device) -> "Pool":
-        frames = [Letterbox(split.size(index), resolution) for index in range(len(split))]
-        boxes = [
-            frame.to_input(np.array([label.box for label in labels], np.float32).reshape(-1, 4))
-            for frame, labels in zip(frames, split.labels, strict=True)
-        ]
-        labels = [label for labels in split.labels for label in labels]
-        index_of = {name: index for index, name in enumerate(split.class_ids)}
-        counts = torch.tensor([len(labels) for labels in split.labels])
-        return cls(
-            pixels=load_pixels(split, resolution, cache).to(device),
-            windows=torch.tensor([f.window for f in frames], dtype=torch.float32, device=device),
-            starts=(counts.cumsum(0) - counts).to(device),
-            counts=counts.to(device),
-            boxes=torch.from_numpy(np.concatenate(boxes)).to(device),
-            classes=torch.tensor([index_of[label.name] for label in labels], device=device),
-            crowd=torch.tensor([label.crowd for label in labels], device=device),
-            most_boxes=int(counts.max()),
-        )
+class Feed:
+    """Keeps a pool one batch ahead of the step, with more being read in the background."""
+
+    def __init__(self, split: DecodedSplit, sampler: Sampler, rank: int, device: torch.device):
+        self._split, self._sampler, self._rank = split, sampler, rank
+        self.pool = Pool(split.labels, split.side, sampler.share, device)
+        self._copying = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.waited_s = 0.0
+        """For images to be read, in all."""
+
+    def draws(self, first_step: int) -> Iterator[Draw]:
+        """The choices of each step from this one on. The pool holds the images of the latest."""
+        batches = self._read_ahead(first_step)
+        for _ in range(BATCHES_HELD - 1):
+            self._put(*next(batches))
+        for step in count(first_step):
+            self._put(*next(batches))
+            yield self._sampler.draw(step, self._rank).to(self.pool.device)
+
+    def _read_ahead(self, first_step: int) -> Iterator[tuple[int, Tensor]]:
+        reads: deque[Future[Tensor]] = deque()
+        with ThreadPoolExecutor(_READERS) as readers:
+            for step in count(first_step):
+                while len(reads) < _READERS:
+                    indices = self._sampler.own_images(step + len(reads), self._rank).tolist()
+                    pinned = self._copying is not None
+                    reads.append(readers.submit(self._split.read, indices, pinned=pinned))
+                began = time.perf_counter()
+                pixels = reads.popleft().result()
+                self.waited_s += time.perf_counter() - began
+                yield step, pixels
+
+    def _put(self, step: int, pixels: Tensor) -> None:
+        place = self.pool.batches[step % BATCHES_HELD]
+        if self._copying is None:
+            place.copy_(pixels)
+            return
+        # The coming step reads the last copy, and runs beside this one. The step before it still
+        # reads this place. Waiting on the host also keeps it from running far ahead of the GPU.
+        self._copying.synchronize()
+        self._copying.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._copying):
+            place.copy_(pixels, non_blocking=True)

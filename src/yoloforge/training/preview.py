@@ -1,12 +1,14 @@
 """A picture of what the network is shown."""
 
+from dataclasses import replace
+
 import torch
 from PIL import Image
 
 from yoloforge.drawing import class_colour, contact_sheet, draw_boxes
 from yoloforge.training.augment import Augmenter
-from yoloforge.training.loop import Job
-from yoloforge.training.pool import Pool
+from yoloforge.training.job import Job
+from yoloforge.training.pool import Feed
 
 _MOST_IMAGES, _SIDE = 12, 400
 _IGNORED = (170, 170, 170)
@@ -14,9 +16,9 @@ _IGNORED = (170, 170, 170)
 
 def first_batch_picture(job: Job) -> Image.Image:
     """The start of the first batch, with its boxes. Ignored regions are grey and unnamed."""
-    pool = Pool.load(job.split("train"), job.card.resolution, job.cache, torch.device("cpu"))
-    augment = Augmenter(pool, job.params.augment)
-    images, targets, _ = augment(job.sampler.draw(step=0), job.card.resolution)
+    feed = Feed(job.decoded("train"), replace(job.sampler, ranks=1), 0, torch.device("cpu"))
+    augment = Augmenter(feed.pool, job.params.augment)
+    images, targets, _ = augment(next(feed.draws(0)), job.card.resolution)
     scale, names, pictures = _SIDE / job.card.resolution, job.card.classes, []
     for image, boxes, classes, real, ignored in zip(images[:_MOST_IMAGES], *targets, strict=False):
         marks = [(box, "", _IGNORED) for box in (scale * ignored[ignored.any(1)]).tolist()]

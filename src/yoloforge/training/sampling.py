@@ -3,7 +3,6 @@
 So there is no generator or loader state to save, and a resumed run makes the same choices.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,9 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from yoloforge.config import AugmentParams
+from yoloforge.config import AugmentParams, Design, TrainParams, fitted, input_sides
 
 TILES = 4
+_LAG = 4
+"""A mosaic's images are those of its own step and of the steps this far apart after it."""
+BATCHES_HELD = (TILES - 1) * _LAG + 2
+"""On the device: from a step's own to the last that it borrows from, and the next to come."""
 _ORDER, _CHOICES, _SIDES = range(3)  # separate streams of one seed
 _STEPS_AT_ONE_SIZE = 10
 
@@ -25,6 +28,8 @@ class Draw(NamedTuple):
 
     images: Tensor
     """[batch, 4]: top left, top right, bottom left and bottom right of the mosaic."""
+    places: Tensor
+    """[batch, 4]: where in the pool those images lie."""
     mosaic: Tensor
     """[batch]: where false, the sample is its first image alone."""
     zoom: Tensor
@@ -51,8 +56,20 @@ class Sampler:
     batch: int
     epochs: int
     params: AugmentParams
-    sides: Sequence[int]
+    model: Design
     ranks: int = 1
+
+    @classmethod
+    def of(cls, train: TrainParams, model: Design, images: int, seed: int) -> "Sampler":
+        return cls(
+            seed=seed,
+            images=images,
+            batch=train.batch,
+            epochs=train.epochs,
+            params=train.augment,
+            model=model,
+            ranks=train.workers,
+        )
 
     @property
     def steps_per_epoch(self) -> int:
@@ -63,16 +80,26 @@ class Sampler:
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
 
+    @property
+    def share(self) -> int:
+        return self.batch // self.ranks
+
     def side(self, step: int) -> int:
-        """The input's size, which all ranks share."""
+        """The input's size, which all ranks share. It is at its full by the plain ending."""
         rng = np.random.default_rng([self.seed, _SIDES, step // _STEPS_AT_ONE_SIZE])
-        return self.sides[int(rng.integers(len(self.sides)))]
+        full = int(rng.choice(input_sides(self.model, self.params.multi_scale)))
+        to_go = max(0, 1 - step / max(1, (1 - self.params.plain_ending) * self.steps))
+        return fitted(full * (1 - to_go * (1 - self.params.first_size)), self.model.name)
+
+    def own_images(self, step: int, rank: int) -> NDArray[np.int64]:
+        """The step's place in its epoch's shuffle. Those after the last step are defined too."""
+        epoch, position = divmod(step, self.steps_per_epoch)
+        rows = position * self.batch + rank * self.share + np.arange(self.share)
+        return _order(self.seed, epoch, self.images)[rows % self.images]
 
     def draw(self, step: int, rank: int = 0) -> Draw:
-        epoch, position = divmod(step, self.steps_per_epoch)
-        rows = (position * self.batch + np.arange(self.batch)) % self.images
         rng = np.random.default_rng([self.seed, _CHOICES, step])
-        params, batch, share = self.params, self.batch, self.batch // self.ranks
+        params, batch, share = self.params, self.batch, self.share
         if step >= (1 - params.plain_ending) * self.steps:
             params = replace(params, mosaic=0, mixup=0, zoom=0)
 
@@ -83,7 +110,6 @@ class Sampler:
         meeting_xy = around(0, 0.5, 2) * (zoom * mosaic)[:, None]
         mixed = (rng.random(batch) < params.mixup) & (share > 1)
         choices = (
-            _orders(self.seed, epoch, self.images)[rows],
             mosaic,
             zoom,
             around(0.5, params.shift, 2) + meeting_xy,
@@ -93,15 +119,21 @@ class Sampler:
                 around(0, params.hue), around(1, params.saturation), around(1, params.brightness)
             ),
         )
-        own = (torch.from_numpy(choice[rank * share : (rank + 1) * share]) for choice in choices)
-        return Draw(*(tensor.float() if tensor.is_floating_point() else tensor for tensor in own))
+        lenders = step + _LAG * np.arange(TILES)
+        arrays = (
+            np.stack([self.own_images(lender, rank) for lender in lenders.tolist()], 1),
+            lenders % BATCHES_HELD * share + np.arange(share)[:, None],
+            *(choice[rank * share : (rank + 1) * share] for choice in choices),
+        )
+        tensors = map(torch.from_numpy, arrays)
+        return Draw(
+            *(tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors)
+        )
 
 
-@lru_cache(maxsize=1)
-def _orders(seed: int, epoch: int, images: int) -> NDArray[np.int64]:
-    """[image, 4]: a shuffle for each tile, so that every image is seen equally often."""
-    rng = np.random.default_rng([seed, _ORDER, epoch])
-    return np.stack([rng.permutation(images) for _ in range(TILES)], 1)
+@lru_cache(maxsize=BATCHES_HELD)
+def _order(seed: int, epoch: int, images: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, _ORDER, epoch]).permutation(images)
 
 
 def _colour_maps(

@@ -14,7 +14,7 @@ from yoloforge.config import SearchParams, Shape
 from yoloforge.errors import ParamsError
 from yoloforge.models.cost import Cost, cost_of
 from yoloforge.training.checkpoint import Checkpoint, Epoch
-from yoloforge.training.loop import Job
+from yoloforge.training.job import Job
 
 RunRound = Callable[[Sequence[Job], int], None]
 """Trains each job up to an epoch, leaving the result in its checkpoint."""

@@ -4,17 +4,21 @@ It is all tensor work of fixed shape on one device: it reads no value back, and 
 """
 
 import copy
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 
-from yoloforge.config import TrainParams, input_sides
-from yoloforge.models.network import Network
+from yoloforge.config import TrainParams
+from yoloforge.models.network import Logits, Network
 from yoloforge.training.assignment.matches import unmatched
-from yoloforge.training.augment import Augmenter
+from yoloforge.training.augment import Augmenter, Targets
+from yoloforge.training.devices import has_bfloat16
+from yoloforge.training.losses.base import Loss
 from yoloforge.training.losses.choice import loss_for
-from yoloforge.training.optimiser import FlatModel, Optimiser
+from yoloforge.training.optimiser import OPTIMISERS, FlatModel
 from yoloforge.training.pool import Pool
 from yoloforge.training.sampling import Draw
 from yoloforge.training.schedule import Schedule
@@ -22,9 +26,11 @@ from yoloforge.training.starting import freeze
 
 COUNTERS = ("box", "objectness", "classes", "skipped", "overflow", "boxes", "unmatched")
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 
 class Step:
-    """Trains `network`, which it moves to the pool's device. Under DDP if a process group is up.
+    """Trains `network`, which it moves to the pool's device. Several workers share each gradient.
 
     The tensors named in `pretrained` learn more slowly. Each input size has its own fixed shapes.
     """
@@ -37,46 +43,54 @@ class Step:
         schedule: Schedule,
         pretrained: Collection[str] = (),
     ) -> None:
-        card, device = network.card, pool.pixels.device
+        device, self._workers = pool.device, params.workers
         network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         freeze(network, params.freeze)
         schedule.set_norm_momentum(network)
         self.ema = copy.deepcopy(network).eval()
         self._live, self._averaged = FlatModel(network), FlatModel(self.ema)
         factors = dict.fromkeys(pretrained, params.pretrained_lr_factor)
-        self._optimiser = Optimiser(self._live, params.weight_decay, factors)
-        self._augment = Augmenter(pool, params.augment)
-        self._losses = {
-            side: loss_for(card, params.loss, side).to(device)
-            for side in input_sides(card, params.augment.multi_scale)
-        }
-        self._network: nn.Module = network
-        if distributed.is_initialized() and distributed.get_world_size() > 1:
-            # Training never reads the running statistics, and only rank 0's are kept.
-            self._network = nn.parallel.DistributedDataParallel(network, broadcast_buffers=False)
+        self._optimiser = OPTIMISERS[params.optimiser](self._live, params, factors)
+        self._loss_at = cache(lambda side: loss_for(network.card, params.loss, side).to(device))
+
+        def built(function: Function) -> Function:
+            return _compiled(function) if params.speed.compile else function
+
+        is_mixed = params.speed.mixed_precision and has_bfloat16(device)
+        self._augment = built(Augmenter(pool, params.augment))
+        self._network = built(in_bfloat16(network, device) if is_mixed else network)
+        self._judge = built(_judge)
         self.counters = torch.zeros(len(COUNTERS), device=device)
         """Running sums of `COUNTERS`, for the caller to read and clear."""
 
     def __call__(self, draw: Draw, rates: Tensor, side: int) -> None:
-        live, loss, (lr, ema_weight, warming_up) = self._live, self._losses[side], rates
+        live, gradient = self._live, self._optimiser.gradient.zero_()
+        lr, ema_weight, warming_up = rates
         batch, statistics = self._augment(draw, side), live.statistics.clone()
-        self._optimiser.gradient.zero_()
         logits = self._network(batch.images)
-        assignment = loss.assign(logits, batch.targets)
-        terms = loss(logits, batch.targets, assignment, warming_up)
-        terms.sum().backward()
+        terms, left_out = self._judge(self._loss_at(side), logits, batch.targets, warming_up)
+        (terms.sum() / self._workers).backward()
+        if self._workers > 1:  # after which they all agree on whether to undo the step
+            distributed.all_reduce(gradient)
 
-        # The gradient is the mean over ranks, so they all agree on whether to undo the step.
-        finite = self._optimiser.gradient.square().sum().isfinite()
+        finite = torch.linalg.vector_norm(gradient).isfinite()
         self._optimiser.step(lr, apply=finite)
         live.statistics.copy_(
             live.statistics.where(finite & live.statistics.isfinite(), statistics)
         )
         self._averaged.weights.lerp_(live.weights, ema_weight * finite)
         self._averaged.statistics.lerp_(live.statistics, ema_weight * finite)
-        boxes = batch.targets.real.sum(), unmatched(assignment.lead, batch.targets)
-        events = torch.stack([~finite, batch.overflow, *boxes])
+        events = torch.stack([~finite, batch.overflow, batch.targets.real.sum(), left_out])
         self.counters += torch.cat([terms.detach().where(finite, 0), events])
+
+    def average_over_workers(self) -> None:
+        """Between these calls each has counters and batch-norm statistics of its own."""
+        if self._workers > 1:
+            for tensor in (self.counters, self._live.statistics, self._averaged.statistics):
+                first = tensor.clone()
+                distributed.broadcast(first, 0)
+                distributed.all_reduce(tensor.sub_(first))  # so that equal values stay exact
+                tensor.div_(self._workers).add_(first)
 
     def state(self) -> dict[str, Tensor]:
         """The tensors themselves: copy from them to save the state, and into them to restore it."""
@@ -85,7 +99,31 @@ class Step:
             "statistics": self._live.statistics,
             "ema_weights": self._averaged.weights,
             "ema_statistics": self._averaged.statistics,
-            "momentum": self._optimiser.momentum,
-            "variance": self._optimiser.variance,
-            "updates": self._optimiser.updates,
+            **self._optimiser.state,
         }
+
+
+def in_bfloat16(network: Network, device: torch.device) -> Callable[[Tensor], Logits]:
+    """Only the layers. It has too few digits for boxes, so the logits come out as float32."""
+
+    def forward(images: Tensor) -> Logits:
+        with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+            lead, aux = network(images)
+        return Logits(lead.float(), None if aux is None else aux.float())
+
+    return forward
+
+
+def _judge(
+    loss: Loss, logits: Logits, targets: Targets, warming_up: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The loss's terms, and how many boxes got no slot."""
+    assignment = loss.assign(logits, targets)
+    return loss(logits, targets, assignment, warming_up), unmatched(assignment.lead, targets)
+
+
+def _compiled(function: Function) -> Function:
+    """Anew for each input size, of which there may be more than PyTorch expects."""
+    compiled: Any = torch.compile(function, dynamic=False)
+    torch._dynamo.config.recompile_limit = 256
+    return compiled

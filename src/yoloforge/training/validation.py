@@ -1,40 +1,42 @@
 """Scores a network on the val split while it trains."""
 
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import hotcoco
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import distributed
 
 from yoloforge.data.images import Letterbox
 from yoloforge.data.store import Split
 from yoloforge.evaluation.detections import SCORING_CONFIDENCE, select
 from yoloforge.models.network import Decoded, Network
-from yoloforge.training.pool import as_input, load_pixels
+from yoloforge.training.decoded import DecodedSplit, as_input
+
+_BATCH = 8
 
 
 class Validator:
     """Finds what `evaluate` would find. It scores with hotcoco: pycocotools' numbers, faster."""
 
-    def __init__(self, split: Split, resolution: int, cache: Path, batch: int) -> None:
-        self._split, self._resolution, self._batch = split, resolution, batch
-        self._pixels = load_pixels(split, resolution, cache)
-        self._labels = hotcoco.COCO(split.coco)
+    def __init__(self, split: Split, resolution: int, cache: Path, workers: int = 1) -> None:
+        self._split, self._workers = split, workers
+        self._decoded = DecodedSplit.of(split, resolution, cache)
 
-    @torch.no_grad()
     def __call__(self, network: Network) -> tuple[float | None, float | None]:
-        """AP and AP50, which are undefined if the split has no objects."""
+        """AP and AP50, which are undefined if the split has no objects. Every worker calls it."""
         if not self._split.has_objects:
             return None, None
-        split, card, device = self._split, network.card, next(network.parameters()).device
-        model, results = Decoded(network.fused(), self._resolution), []
-        for start in range(0, len(split), self._batch):
-            outputs = model(as_input(self._pixels[start : start + self._batch].to(device)))
-            all_boxes, all_scores = (output.cpu().numpy() for output in outputs)
-            for index, (boxes, scores) in enumerate(zip(all_boxes, all_scores, strict=True), start):
-                frame = Letterbox(split.size(index), self._resolution)
-                found = select(boxes, scores, frame, card, SCORING_CONFIDENCE)
-                results += found.as_coco(split.images[index]["id"], split.class_ids)
-        if not results:
+        shares: list[Any] = [[] for _ in range(self._workers)]
+        rank = distributed.get_rank() if self._workers > 1 else 0
+        shares[rank] = list(self._detect(network, rank))
+        if self._workers > 1:
+            distributed.all_gather_object(shares, shares[rank])
+        if not len(results := np.concatenate([rows for share in shares for rows in share])):
             return 0.0, 0.0
         scorer = hotcoco.COCOeval(self._labels, self._labels.load_res(results), "bbox")
         scorer.evaluate()
@@ -42,3 +44,44 @@ class Validator:
         scorer.summary_lines()
         scores = scorer.get_results()
         return round(scores["AP"], 6), round(scores["AP50"], 6)
+
+    @cached_property
+    def _labels(self) -> hotcoco.COCO:
+        """With images and classes known by position, as a float cannot hold every id."""
+        coco = self._split.coco
+        images, classes = (
+            {entry["id"]: position for position, entry in enumerate(coco[kind])}
+            for kind in ("images", "categories")
+        )
+        annotations = [
+            entry
+            | {"image_id": images[entry["image_id"]], "category_id": classes[entry["category_id"]]}
+            for entry in coco["annotations"]
+        ]
+        return hotcoco.COCO(
+            {
+                "images": [entry | {"id": n} for n, entry in enumerate(coco["images"])],
+                "categories": [entry | {"id": n} for n, entry in enumerate(coco["categories"])],
+                "annotations": annotations,
+            }
+        )
+
+    @torch.no_grad()
+    def _detect(self, network: Network, rank: int) -> Iterator[NDArray[np.float64]]:
+        """For each image of this rank's batches, rows of image, x, y, w, h, score and class."""
+        split, side, device = self._split, self._decoded.side, next(network.parameters()).device
+        model, everything = Decoded(network.fused(), side), range(len(split))
+        position_of = {name: position for position, name in enumerate(split.class_ids)}
+        for first in everything[rank * _BATCH :: self._workers * _BATCH]:
+            indices = everything[first : first + _BATCH]
+            outputs = model(as_input(self._decoded.read(indices).to(device)))
+            all_boxes, all_scores = (output.cpu().numpy() for output in outputs)
+            for index, boxes, scores in zip(indices, all_boxes, all_scores, strict=True):
+                frame = Letterbox(split.size(index), side)
+                found = select(boxes, scores, frame, network.card, SCORING_CONFIDENCE)
+                corners, far_corners = np.hsplit(found.boxes.astype(float), 2)
+                classes = [position_of[label] for label in found.labels]
+                images = np.full(len(found), index)
+                yield np.column_stack(
+                    [images, corners, far_corners - corners, found.scores, classes]
+                )

@@ -9,25 +9,28 @@ from yoloforge.training.losses.yolov2 import RegionLoss
 from yoloforge.training.losses.yolov7 import Yolov7Loss
 
 _GAINS: dict[HeadName, tuple[float, float, float]] = {
-    "yolov7": (0.1, 1, 0.5),
+    "yolov7": (1, 0.25, 0.06),
     "yolov2": (1, 1, 1),
     "anchor-free": (7.5, 0, 0.5),
 }
+_RELEASED_GAINS = (0.05, 1, 0.5)
+"""YOLOv7's, with `per_level`. They are those for 3 levels, 640 px and 80 classes."""
 
 
 def loss_for(card: Card, params: LossParams, side: int | None = None) -> Loss:
     """For inputs of `side`, which is the card's resolution unless given."""
     grid, assigner = grid_of(card, side), params.assigner or ASSIGNERS_OF[card.head][0]
     given = params.box, params.objectness, params.classes
-    box, objectness, classes = (g or own for g, own in zip(given, _GAINS[card.head], strict=True))
+    usual = _RELEASED_GAINS if params.per_level else _GAINS[card.head]
+    box, objectness, classes = (g or own for g, own in zip(given, usual, strict=True))
+    gains = Gains(box, objectness, classes, params.aux)
     if card.head != "yolov7":
-        kind = AnchorFreeLoss if card.anchor_free else RegionLoss
-        return kind(grid, assigner, Gains(box, objectness, classes, params.aux))
-    levels = 3 / len(grid.levels)  # YOLOv7's gains are those for 3 levels, 640 px and 80 classes
-    gains = Gains(
-        box=box * levels,
-        objectness=objectness * levels * (card.resolution / 640) ** 2,
-        classes=classes * levels * len(card.classes) / 80,
-        aux=params.aux,
-    )
+        return (AnchorFreeLoss if card.anchor_free else RegionLoss)(grid, assigner, gains)
+    if params.per_level:
+        levels = 3 / len(grid.levels)
+        gains = gains._replace(
+            box=box * levels,
+            objectness=objectness * levels * (card.resolution / 640) ** 2,
+            classes=classes * levels * len(card.classes) / 80,
+        )
     return Yolov7Loss(grid, assigner, gains, params.per_level, params.label_smoothing)

@@ -14,6 +14,12 @@ _BALANCE = {3: (4, 1, 0.4), 4: (4, 1, 0.25, 0.06)}
 
 
 class Yolov7Loss(Loss):
+    """Each term is a sum, divided by the number of positives, as in YOLOX. So the balance between
+    them depends on neither the input's size, nor the classes, nor the objects in an image.
+
+    With `per_level` they are the release's means instead, which are taken on each level apart.
+    """
+
     slot_weights: Tensor
 
     def __init__(
@@ -26,26 +32,31 @@ class Yolov7Loss(Loss):
 
     def _terms(self, logits: Tensor, lesson: Lesson) -> Tensor:
         targets, matches, ignored, _ = lesson
-        matched, weights = at_slots(logits, matches.slots), self._weights(matches)
+        matched = at_slots(logits, matches.slots)
+        for_box, for_objectness, for_classes = self._weights(
+            matches, matched[..., CLASSES].shape[-1]
+        )
         boxes = targets.boxes.take_along_dim(matches.boxes[..., None], 1)
         quality = complete_iou(self.grid.boxes(matched, matches.slots), boxes)
-        box = ((1 - quality) * weights).sum()
+        box = ((1 - quality) * for_box).sum()
 
         aims = on_slots(quality.detach().clamp(min=0), matches, logits.shape[1])
-        counted = self.slot_weights * ((aims >= 0) | ~ignored)
-        objectness = (bce(logits[..., OBJECTNESS], aims.clamp(min=0)) * counted).sum(1).mean()
+        counted = for_objectness * ((aims >= 0) | ~ignored)
+        objectness = (bce(logits[..., OBJECTNESS], aims.clamp(min=0)) * counted).sum()
 
         class_logits = matched[..., CLASSES]
         count = class_logits.shape[-1]
         is_right = one_hot(targets.classes.gather(1, matches.boxes), count)
         wanted = is_right * (1 - self.smoothing) + self.smoothing / 2
-        classes = (bce(class_logits, wanted).mean(-1) * weights).sum() * (count > 1)
+        classes = (bce(class_logits, wanted).sum(-1) * for_classes).sum() * (count > 1)
         return torch.stack([box, objectness, classes])
 
-    def _weights(self, matches: Matches) -> Tensor:
-        """Weights that average over all positives, or else over each level's. Both sum to L."""
-        levels = len(self.grid.levels)
+    def _weights(self, matches: Matches, classes: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Of each pair's box, each slot's objectness, and each pair's classes."""
         if not self.per_level:
-            return matches.positive * (levels / matches.positive.sum().clamp(min=1))
-        on_level = one_hot(self.grid.level[matches.slots], levels) & matches.positive[..., None]
-        return (on_level / on_level.sum((0, 1)).clamp(min=1)).sum(-1)
+            each = 1 / matches.positive.sum().clamp(min=1)
+            return matches.positive * each, each, matches.positive * each
+        levels = one_hot(self.grid.level[matches.slots], len(self.grid.levels))
+        on_level = levels & matches.positive[..., None]
+        means = (on_level / on_level.sum((0, 1)).clamp(min=1)).sum(-1)
+        return means, self.slot_weights / len(means), means / classes

@@ -1,6 +1,6 @@
 """Training jobs made from a project's settings, for `search`, `train` and `ablate`."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from yoloforge.models.card import Card
 from yoloforge.pretrained.agreement import check_frozen, inherit
 from yoloforge.project import Project
 from yoloforge.training.anchors import anchors_for
-from yoloforge.training.loop import Job
+from yoloforge.training.job import Job
 from yoloforge.training.starting import Start
 
 
@@ -39,7 +39,7 @@ class JobMaker:
     def job(self, shape: Shape) -> Job:
         source = self.start.card if self.start else None
         card = Card.of(
-            replace(self.params.model, **asdict(shape)),
+            self.params.model.reshaped(shape),
             tuple(self._train.class_ids),
             anchors_for(self.anchors, shape.resolution, source),
         )

@@ -1,0 +1,144 @@
+"""A split decoded and resized once, in the cache, and read from there a batch at a time."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import PIL
+import torch
+from numpy.typing import NDArray
+from safetensors import safe_open
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from yoloforge import console
+from yoloforge.data import images, store
+from yoloforge.data.images import Letterbox
+from yoloforge.data.store import Split
+from yoloforge.errors import DatasetError
+from yoloforge.files import digest, file_digest, replacing, write_bytes
+
+_IMAGES_AT_ONCE = 64
+
+
+class Labels(NamedTuple):
+    """All boxes lie in one list. Image i has `counts[i]` of them, starting at `starts[i]`."""
+
+    windows: Tensor
+    """[image, 4]: the part of the square that is image, and not padding."""
+    starts: Tensor
+    counts: Tensor
+    boxes: Tensor
+    classes: Tensor
+    crowd: Tensor
+
+    @classmethod
+    def of(cls, split: Split, side: int) -> "Labels":
+        frames = [Letterbox(split.size(index), side) for index in range(len(split))]
+        boxes = [np.empty((0, 4), np.float32)] + [
+            frame.to_input(np.array([label.box for label in labels], np.float32).reshape(-1, 4))
+            for frame, labels in zip(frames, split.labels, strict=True)
+        ]
+        labels = [label for labels in split.labels for label in labels]
+        index_of = {name: index for index, name in enumerate(split.class_ids)}
+        counts = torch.tensor([len(labels) for labels in split.labels])
+        return cls(
+            windows=torch.tensor([frame.window for frame in frames], dtype=torch.float32),
+            starts=counts.cumsum(0) - counts,
+            counts=counts,
+            boxes=torch.from_numpy(np.concatenate(boxes)),
+            classes=torch.tensor([index_of[label.name] for label in labels]),
+            crowd=torch.tensor([label.crowd for label in labels]),
+        )
+
+    @classmethod
+    def made_up(cls, box_counts: list[int], classes: int, side: int) -> "Labels":
+        """For timing a step."""
+        counts, boxes, rng = (
+            torch.tensor(box_counts),
+            sum(box_counts),
+            torch.Generator().manual_seed(0),
+        )
+        corners = 0.7 * side * torch.rand(boxes, 2, generator=rng)
+        sizes_wh = side * (0.02 + 0.28 * torch.rand(boxes, 2, generator=rng))
+        return cls(
+            windows=torch.tensor([0.0, 0, side, side]).repeat(len(counts), 1),
+            starts=counts.cumsum(0) - counts,
+            counts=counts,
+            boxes=torch.cat([corners, corners + sizes_wh], 1),
+            classes=torch.randint(classes, [boxes], generator=rng),
+            crowd=torch.zeros(boxes, dtype=torch.bool),
+        )
+
+
+@dataclass(frozen=True)
+class DecodedSplit:
+    side: int
+    labels: Labels
+    path: Path
+    """Of the letterboxed squares of RGB bytes, end to end. Editing a label does not change it."""
+
+    @classmethod
+    def of(cls, split: Split, side: int, cache: Path) -> "DecodedSplit":
+        """Fills the cache where it must. Once it is full, the split's COCO file is not parsed."""
+        files = (Path(str(file)) for file in (images.__file__, store.__file__, __file__))
+        recipe = side, PIL.__version__, [file_digest(file) for file in files]
+        index = cache / "decoded" / f"{digest(split.digest, recipe)}.safetensors"
+        if not index.exists():
+            pixels = digest([entry["sha256"] for entry in split.images], recipe)
+            write_bytes(index, save(Labels.of(split, side)._asdict(), {"pixels": f"{pixels}.rgb"}))
+        with safe_open(index, "pt") as file:
+            path = index.with_name(file.metadata()["pixels"])
+        if not path.exists():
+            _decode(split, side, path)
+        return cls(side, Labels(**load_file(index)), path)
+
+    def __len__(self) -> int:
+        return len(self.labels.counts)
+
+    def read(self, indices: Sequence[int], *, pinned: bool = False) -> Tensor:
+        """uint8 [image, y, x, 3]"""
+        shape = len(indices), self.side, self.side, 3
+        pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=pinned)
+        with self.path.open("rb") as file:
+            for index, square in zip(indices, pixels.numpy(), strict=True):
+                file.seek(index * square.nbytes)
+                if file.readinto(square.data) < square.nbytes:
+                    raise DatasetError(f"{self.path} is cut short; delete it, and run again")
+        return pixels
+
+
+def _decode(split: Split, side: int, path: Path) -> None:
+    if (needed := len(split) * side * side * 3) > (free := shutil.disk_usage(path.parent).free):
+        raise DatasetError(
+            f"{path.parent}: the {split.name} images take {needed / 1e9:.1f} GB at {side} px, and "
+            f"this disk has {free / 1e9:.1f} GB free; make room (the folder is safe to delete), "
+            "link it to a larger disk, or lower model.resolution"
+        )
+
+    def square(index: int) -> NDArray[np.uint8]:
+        return Letterbox(split.size(index), side).pixels(split.image(index))
+
+    indices = range(len(split))
+    with (
+        replacing(path) as draft,
+        draft.open("wb") as file,
+        ThreadPoolExecutor(os.cpu_count()) as threads,
+    ):
+        squares = (
+            pixels
+            for first in indices[::_IMAGES_AT_ONCE]
+            for pixels in threads.map(square, indices[first : first + _IMAGES_AT_ONCE])
+        )
+        title = f"Decoding {split.name} at {side} px"
+        file.writelines(pixels.data for pixels in console.track(squares, title, len(split)))
+
+
+def as_input(pixels: Tensor) -> Tensor:
+    """uint8 [batch, y, x, 3] -> what a network takes."""
+    return pixels.permute(0, 3, 1, 2) / 255

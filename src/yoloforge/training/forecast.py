@@ -1,0 +1,118 @@
+"""How long training will take on this machine, from timing a few real steps on made-up images."""
+
+import statistics
+import time
+from dataclasses import dataclass, replace
+
+import joblib
+import numpy as np
+import torch
+
+from yoloforge.config import Params, TrainParams, fitted
+from yoloforge.data.audit import Audit
+from yoloforge.errors import ParamsError
+from yoloforge.models.card import Card
+from yoloforge.models.families import FAMILIES, rescaled
+from yoloforge.models.network import Network
+from yoloforge.training import devices
+from yoloforge.training.decoded import Labels
+from yoloforge.training.graphs import WARM_UP_STEPS, replayed_where_possible
+from yoloforge.training.pool import Pool
+from yoloforge.training.sampling import Sampler
+from yoloforge.training.schedule import Schedule
+from yoloforge.training.step import Step
+
+_START_UP_S, _PREPARING_S = 33, 0.007
+"""For DVC, Ray and the stages before training; and for auditing and decoding each image."""
+_TOGETHER = 1.2
+"""Workers wait for each other, and share the memory's bandwidth."""
+_VALIDATION = 0.6
+"""What an image costs to validate, beside one that is trained on."""
+_TIMED_STEPS, _ENOUGH_S = 7, 1.5
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the time depends on, of a dataset."""
+
+    box_counts: list[int]
+    """Of each training image."""
+    classes: int
+    val_images: int
+
+    @classmethod
+    def of(cls, dataset: Audit) -> "Workload":
+        counts = [len(image.labels) for image in dataset.splits["train"]]
+        return cls(counts, len(dataset.classes), len(dataset.splits["val"]))
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A step takes `fixed_s`, and `per_pixel_s` for each pixel of the input."""
+
+    fixed_s: float
+    per_pixel_s: float
+    work: Workload
+
+    @classmethod
+    def measure(cls, params: Params, work: Workload) -> "Pace":
+        """At two sizes. A model too slow to time at its own is timed at smaller ones."""
+        model, device, threads = params.model, devices.best_device(), torch.get_num_threads()
+        family, share = FAMILIES[model.name], params.train.batch // params.train.workers
+        anchors = rescaled(family.anchors, family.resolution, model.resolution)
+        card = Card.of(model, ("",) * work.classes, anchors)
+        speed = replace(params.train.speed, compile=False)
+        alone = replace(params.train, batch=max(2, share), workers=1, freeze=(), speed=speed)
+        torch.set_num_threads(max(1, joblib.cpu_count() // params.train.workers))
+        try:
+            timer = _Timer(card, alone, work.box_counts, device)
+            small = fitted(min(128, model.resolution / 2), model.name)
+            at_small = timer.seconds(small)
+            reach = small * (_ENOUGH_S / at_small) ** 0.5 if device.type == "cpu" else np.inf
+            large = max(fitted(min(model.resolution, reach), model.name), small + 64)
+            at_large = timer.seconds(large)
+        except torch.OutOfMemoryError:
+            raise ParamsError(
+                f"train.batch: {share} images at {model.resolution} px do not fit the GPU; lower it"
+            ) from None
+        finally:
+            torch.set_num_threads(threads)
+        slope = max(0, at_large - at_small) / (large**2 - small**2)
+        factor = _TOGETHER if params.train.workers > 1 else 1
+        return cls(factor * max(0, at_large - slope * large**2), factor * slope, work)
+
+    def seconds(self, params: Params) -> float:
+        """Of `dvc repro train`, without any search, pretraining, download or compiling."""
+        train, images = params.train, len(self.work.box_counts)
+        sampler = Sampler.of(train, params.model, images, params.seed)
+        sides = np.array([sampler.side(int(s)) for s in np.linspace(0, sampler.steps - 1, 100)])
+        stepping = sampler.steps * (self.fixed_s + self.per_pixel_s * np.mean(sides**2))
+        val_batches = -(-train.epochs // train.val_every) * self.work.val_images / train.batch
+        validating = val_batches * _VALIDATION * self.per_pixel_s * params.model.resolution**2
+        preparing = _START_UP_S + _PREPARING_S * (images + self.work.val_images)
+        return float(preparing + stepping + validating)
+
+
+class _Timer:
+    def __init__(
+        self, card: Card, params: TrainParams, box_counts: list[int], device: torch.device
+    ) -> None:
+        devices.prepare(device, deterministic=params.speed.deterministic)
+        labels = Labels.made_up(box_counts, len(card.classes), card.resolution)
+        pool, schedule = Pool(labels, card.resolution, params.batch, device), Schedule(100, 1e-4)
+        pool.batches[0].random_()
+        pool.batches[1:] = pool.batches[0]
+        self._step = Step(Network(card), pool, params, schedule)
+        self._take = replayed_where_possible(self._step, params, device)
+        self._draw = Sampler.of(params, card, len(box_counts), seed=0).draw(0).to(device)
+        self._rates = schedule.rates(50).to(device)
+        self._untimed = WARM_UP_STEPS + 1 if device.type == "cuda" else 1
+
+    def seconds(self, side: int) -> float:
+        times: list[float] = []
+        while len(timed := times[self._untimed :]) < _TIMED_STEPS and sum(timed) < _ENOUGH_S:
+            began = time.perf_counter()
+            self._take(self._draw, self._rates, side)
+            self._step.counters.tolist()  # which waits for a GPU
+            times.append(time.perf_counter() - began)
+        return statistics.median(timed)

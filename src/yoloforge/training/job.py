@@ -1,0 +1,76 @@
+"""All that decides a training run."""
+
+import math
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+from yoloforge.config import TrainParams
+from yoloforge.data.store import Split
+from yoloforge.files import digest
+from yoloforge.models.card import Card
+from yoloforge.models.network import Network
+from yoloforge.models.storage import Weights
+from yoloforge.pretrained.transfer import Transfer
+from yoloforge.training.checkpoint import Checkpoint
+from yoloforge.training.decoded import DecodedSplit, as_input
+from yoloforge.training.sampling import Sampler
+from yoloforge.training.schedule import Schedule
+from yoloforge.training.starting import Start, first_network
+
+_SAMPLE_IMAGES = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Paths are absolute, since workers run in other folders."""
+
+    dataset: Path
+    cache: Path
+    card: Card
+    params: TrainParams
+    seed: int
+    code: str
+    """A fingerprint of the training code."""
+    start: Start | None = None
+
+    def split(self, name: str) -> Split:
+        return Split(self.dataset, name)
+
+    def decoded(self, name: str) -> DecodedSplit:
+        return DecodedSplit.of(self.split(name), self.card.resolution, self.cache)
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return Sampler.of(self.params, self.card, len(self.decoded("train")), self.seed)
+
+    @property
+    def schedule(self) -> Schedule:
+        params, steps = self.params, self.sampler.steps
+        return Schedule(steps, params.lr, params.schedule, params.final_lr_factor, params.epochs)
+
+    @cached_property
+    def dataset_hash(self) -> str:
+        return digest([self.split(name).digest for name in ("train", "val")])
+
+    @property
+    def key(self) -> str:
+        settings = asdict(self.card), asdict(self.params), self.seed
+        return digest(self.dataset_hash, settings, self.start and self.start.digest, self.code)
+
+    @property
+    def checkpoint_path(self) -> Path:
+        return self.cache / "checkpoints" / f"{self.key}.safetensors"
+
+    def decode_images(self) -> None:
+        """Fills the cache ahead of the workers, so that they do not each do it."""
+        for name in ("train", "val"):
+            self.decoded(name)
+
+    def first_network(self) -> tuple[Network, Transfer]:
+        train = self.decoded("train")
+        sample = train.read(range(0, len(train), math.ceil(len(train) / _SAMPLE_IMAGES)))
+        return first_network(self.card, self.seed, self.start, as_input(sample))
+
+    def best_network(self) -> Network:
+        return Weights(self.card, Checkpoint.load(self.checkpoint_path).best_weights).network()
