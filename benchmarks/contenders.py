@@ -1,0 +1,207 @@
+"""Trains us, or a peer, on one dataset for about a given time."""
+
+import contextlib
+import io
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from yoloforge.data.audit import audit
+from yoloforge.data.records import HELD_OUT
+from yoloforge.data.store import Split
+from yoloforge.data.writing import write_dataset
+from yoloforge.files import read_json
+from yoloforge.models.cost import cost_of
+from yoloforge.models.storage import read_card
+from yoloforge.params import load_params
+
+PEERS = {"yolo11n": "ultralytics", "yolo26n": "ultralytics", "yolov7": "LibreYOLO"}
+BATCH = 32 if torch.cuda.is_available() else 8
+
+_HERE = Path(__file__).parent
+_IN_THEIR_FAVOUR = 1.02
+"""A peer's epochs are fitted to a little more than its time, and rounded up."""
+
+
+@dataclass(frozen=True)
+class Result:
+    trainer: str
+    model: str
+    parameters: int
+    side: int
+    epochs: int
+    seconds: float
+    """From launching the command to the end of training."""
+    images_per_second: float
+    scores: dict[str, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Arena:
+    """A dataset, and the folder that all its runs go in."""
+
+    source: Path
+    folder: Path
+    peer_side: int
+
+    def prepare(self) -> None:
+        """Gives the peers our splits and mended labels, whole and as a sample for timing."""
+        write_dataset(audit(self.source), self.folder / "dataset")
+        self._write_yolo("whole", {"train": None, "val": None, "test": None})
+        self._write_yolo("sample", {"train": 8 * BATCH, "val": BATCH})
+
+    def split(self, name: str) -> Split:
+        return Split(self.folder / "dataset", name)
+
+    def score(self, name: str, detections: list[dict]) -> dict[str, float]:
+        if not detections:
+            return {"ap": 0.0, "ap50": 0.0}
+        with contextlib.redirect_stdout(io.StringIO()):
+            labels = COCO(self.folder / "dataset" / f"{name}.json")
+            scorer = COCOeval(labels, labels.loadRes(detections), "bbox")
+            scorer.evaluate(), scorer.accumulate(), scorer.summarize()
+        return {"ap": scorer.stats[0], "ap50": scorer.stats[1]}
+
+    def _write_yolo(self, name: str, counts: dict[str, int | None]) -> None:
+        root, names = self.folder / name, list(self.split("train").class_ids)
+        for split, count in ((self.split(split), count) for split, count in counts.items()):
+            images, labels = root / "images" / split.name, root / "labels" / split.name
+            images.mkdir(parents=True, exist_ok=True), labels.mkdir(parents=True, exist_ok=True)
+            for index, entry in enumerate(split.images[:count]):
+                (width, height), rows = split.size(index), []
+                for label in (label for label in split.labels[index] if not label.crowd):
+                    x1, y1, x2, y2 = label.box
+                    centre = f"{(x1 + x2) / 2 / width} {(y1 + y2) / 2 / height}"
+                    size = f"{(x2 - x1) / width} {(y2 - y1) / height}"
+                    rows.append(f"{names.index(label.name)} {centre} {size}\n")
+                (images / f"{entry['id']}.jpg").write_bytes(split.encoded(index))
+                (labels / f"{entry['id']}.txt").write_text("".join(rows))
+        folders = {split: f"images/{split}" for split in counts}
+        document = {"path": str(root), "nc": len(names), "names": names, **folders}
+        (root / "data.yaml").write_text(json.dumps(document))
+
+
+def ours(arena: Arena, name: str, minutes: float, settings: list[str]) -> Result:
+    """From scratch, with whatever else `init` chooses for that time."""
+    project, log = _fresh(arena.folder / name), arena.folder / f"{name}.log"
+    options = [f"--set={setting}" for setting in ["model.backbone=null", *settings]]
+    options += ["--data", arena.source, "--minutes", minutes]
+    _run(["yoloforge", "init", project, *options], project, log)
+    began = time.time()
+    _run(["dvc", "repro", "train"], project, log)
+    seconds = time.time() - began
+    _run(["dvc", "repro", "evaluate"], project, log)
+
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{project}/mlflow.db")
+    (run,) = client.search_runs([e.experiment_id for e in client.search_experiments()])
+    card = read_card(project / "build/export/model.safetensors")
+    found = {split: read_json(project / f"reports/predictions/{split}.json") for split in HELD_OUT}
+    return Result(
+        trainer="yoloforge",
+        model=f"{card.name}, depth {card.depth:g}, width {card.width:g}",
+        parameters=cost_of(card).deploy_parameters,
+        side=card.resolution,
+        epochs=load_params(project / "params.yaml").train.epochs,
+        seconds=seconds,
+        images_per_second=run.data.metrics["speed/images_per_second"],
+        scores={split: arena.score(split, rows) for split, rows in found.items()},
+    )
+
+
+def peer(arena: Arena, model: str, minutes: float, python: Path) -> Result:
+    """Its epochs are fitted to the time by a short run on a sample of the data."""
+    images, sampled = len(arena.split("train")), min(8 * BATCH, len(arena.split("train")))
+    timing = _train_peer(arena, model, python, "sample", epochs=2, splits=[])
+    first, last = timing["epoch_ends"]
+    overhead_s, epoch_s = timing["seconds"] - 2 * (last - first), (last - first) * images / sampled
+    epochs = max(1, math.ceil((_IN_THEIR_FAVOUR * 60 * minutes - overhead_s) / epoch_s))
+
+    done = _train_peer(arena, model, python, "whole", epochs, list(HELD_OUT))
+    ids, ends = list(arena.split("train").class_ids.values()), done["epoch_ends"]
+    epoch_s = (ends[-1] - ends[0]) / (len(ends) - 1) if len(ends) > 1 else epoch_s
+    return Result(
+        trainer=PEERS[model],
+        model=model,
+        parameters=done["parameters"],
+        side=arena.peer_side,
+        epochs=epochs,
+        seconds=done["seconds"],
+        images_per_second=images / epoch_s,
+        scores={
+            split: arena.score(split, [r | {"category_id": ids[r["category_id"]]} for r in rows])
+            for split, rows in done["detections"].items()
+        },
+    )
+
+
+def install_peers(environment: Path) -> Path:
+    """Gives its Python."""
+    python = environment / "bin/python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+    pip = [python, "-m", "pip", "--disable-pip-version-check", "install", "--quiet"]
+    subprocess.run([*pip, "--requirement", _HERE / "peers/requirements.txt"], check=True)
+    return python
+
+
+def _train_peer(
+    arena: Arena, model: str, python: Path, data: str, epochs: int, splits: list[str]
+) -> dict:
+    out = _fresh(arena.folder / f"{model}-{data}")
+    order = {
+        "model": model,
+        "data": str(arena.folder / data / "data.yaml"),
+        "classes": len(arena.split("train").class_ids),
+        "side": arena.peer_side,
+        "batch": BATCH,
+        "epochs": epochs,
+        "splits": splits,
+        "out": str(out),
+    }
+    # ultralytics downloads this font, for plots that are switched off, unless it finds one.
+    (out / "Ultralytics").mkdir()
+    (out / "Ultralytics/Arial.ttf").touch()
+    settings = {
+        "HF_HUB_OFFLINE": "1",
+        "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))),
+        "YOLO_AUTOINSTALL": "false",
+        "YOLO_CONFIG_DIR": str(out),
+        "YOLO_OFFLINE": "true",
+    }
+    began = time.time()
+    _run([python, _HERE / "peers/train.py", json.dumps(order)], out, out / "log", settings)
+    result = read_json(out / "result.json")
+    return result | {"seconds": result["ended"] - began}
+
+
+def _fresh(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+def _run(command: list, folder: Path, log: Path, settings: dict[str, str] | None = None) -> None:
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("MLFLOW_")}
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    with log.open("a") as output:
+        done = subprocess.run(
+            list(map(str, command)),
+            cwd=folder,
+            env=inherited | path | (settings or {}),
+            stdout=output,
+            stderr=output,
+        )
+    if done.returncode:
+        sys.exit(f"Error: {command[0]} failed; see {log}")

@@ -1,0 +1,115 @@
+"""The whole step's speed, beside a bare forward and backward pass of the same network.
+
+The whole step is reading, augmentation, assignment, loss, optimiser and EMA. The bare pass is on a
+constant batch, in the same precision, and on a GPU it is a graph too. This needs no Ray or DVC.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from yoloforge import console
+from yoloforge.config import AugmentParams, Design, SpeedParams, TrainParams
+from yoloforge.models.card import Card
+from yoloforge.models.families import FAMILIES, rescaled
+from yoloforge.models.network import Network
+from yoloforge.training import devices
+from yoloforge.training.decoded import DecodedSplit, Labels
+from yoloforge.training.graphs import WARM_UP_STEPS, replayed_where_possible
+from yoloforge.training.pool import Feed
+from yoloforge.training.sampling import Sampler
+from yoloforge.training.schedule import Schedule
+from yoloforge.training.step import Step, in_bfloat16
+
+DEVICE = devices.best_device()
+ON_GPU = DEVICE.type == "cuda"
+IMAGES, ROUNDS, STEPS_IN_A_ROUND = 256, 7, 20 if ON_GPU else 3
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--classes", type=int, default=80, help="COCO's, by default")
+    parser.add_argument("--compile", action="store_true", help="also time it, which takes minutes")
+    arguments = parser.parse_args()
+
+    usual = SpeedParams(mixed_precision=devices.has_bfloat16(DEVICE))
+    variants = {"as init sets it": usual}
+    if usual.mixed_precision:
+        variants["float32"] = replace(usual, mixed_precision=False)
+    if ON_GPU:
+        variants["not deterministic"] = replace(usual, deterministic=False)
+        variants["no graphs"] = replace(usual, cuda_graphs=False)
+    if arguments.compile:
+        variants["compiled"] = replace(usual, compile=True)
+    on_gpu = [(Design(name="yolov7-tiny"), 32), (Design(name="yolov7"), 32)]
+    for model, batch in on_gpu if ON_GPU else [(Design(width=0.5, resolution=320), 16)]:
+        family = FAMILIES[model.name]
+        anchors = rescaled(family.anchors, family.resolution, model.resolution)
+        card, rows = Card.of(model, ("",) * arguments.classes, anchors), []
+        for name, speed in console.track(variants.items(), f"Timing {model.name}", len(variants)):
+            params = TrainParams(batch=batch, speed=speed, augment=AugmentParams(first_size=1))
+            with tempfile.TemporaryDirectory() as scratch:
+                rows.append((name, *measure(card, params, Path(scratch))))
+        console.say(f"{model.name} at {model}, batch {batch}, {arguments.classes} classes:")
+        header = "step", "images/s", "bare images/s", "share of bare", "waiting", "start-up, s"
+        console.table(header, rows)
+
+
+def measure(card: Card, params: TrainParams, scratch: Path) -> tuple[float, ...]:
+    """The two take turns, so that a change in the machine's speed falls on both."""
+    devices.prepare(DEVICE, deterministic=params.speed.deterministic)
+    side, rng = card.resolution, np.random.default_rng(0)
+    box_counts = rng.geometric(1 / 7.3, IMAGES).tolist()  # COCO's mean
+    (path := scratch / "pixels").write_bytes(rng.bytes(IMAGES * side * side * 3))
+    split = DecodedSplit(side, Labels.made_up(box_counts, len(card.classes), side), path)
+    sampler = Sampler.of(replace(params, epochs=1000), card, IMAGES, seed=0)
+    feed, schedule = Feed(split, sampler, 0, DEVICE), Schedule(sampler.steps, params.lr)
+    step = replayed_where_possible(Step(Network(card), feed.pool, params, schedule), params, DEVICE)
+    draws, indices = feed.draws(0), count()
+
+    def whole() -> None:
+        step(next(draws), schedule.rates(next(indices)).to(DEVICE, non_blocking=True), side)
+
+    start_up_s = seconds(whole, WARM_UP_STEPS + 1)
+    seconds(bare := bare_pass(card, params, sampler), WARM_UP_STEPS + 1)
+    feed.waited_s = 0
+    rounds = [[seconds(run, STEPS_IN_A_ROUND) for run in (whole, bare)] for _ in range(ROUNDS)]
+    times = list(zip(*rounds, strict=True))
+    speeds = [params.batch * STEPS_IN_A_ROUND / statistics.median(each) for each in times]
+    share = statistics.median(bare_s / whole_s for whole_s, bare_s in rounds)
+    return *speeds, share, feed.waited_s / sum(times[0]), start_up_s
+
+
+def bare_pass(card: Card, params: TrainParams, sampler: Sampler) -> Callable[[], None]:
+    network = Network(card).to(DEVICE, memory_format=torch.channels_last)
+    forward = in_bfloat16(network, DEVICE) if params.speed.mixed_precision else network
+    images = torch.rand(params.batch, card.resolution, card.resolution, 3, device=DEVICE)
+
+    def both_ways(*_: object) -> None:
+        logits = forward(images.permute(0, 3, 1, 2)).lead
+        torch.autograd.grad(logits.mean(), list(network.parameters()))
+
+    always_a_graph = replace(params, speed=SpeedParams())
+    run = replayed_where_possible(both_ways, always_a_graph, DEVICE)
+    unused = sampler.draw(0).to(DEVICE), torch.zeros(3, device=DEVICE), card.resolution
+    return lambda: run(*unused)
+
+
+def seconds(run: Callable[[], None], times: int) -> float:
+    began = time.perf_counter()
+    for _ in range(times):
+        run()
+    torch.get_device_module(DEVICE).synchronize()
+    return time.perf_counter() - began
+
+
+if __name__ == "__main__":
+    main()
