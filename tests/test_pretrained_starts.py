@@ -109,7 +109,7 @@ def test_a_backbone_is_pretrained_further_and_scored_at_several_sizes(tmp_path):
     init(
         project,
         data,
-        f"model={{backbone: {RESNET}, width: 0.125, resolution: 64, anchor_free: true}}",
+        f"model={{backbone: {RESNET}, width: 0.125, resolution: 64, anchor_free: true, aux: true}}",
         "pretrain={epochs: 1, high_resolution_epochs: 0}",
         "train={epochs: 3, batch: 4, augment: {multi_scale: 0.5}}",
     )

@@ -17,4 +17,5 @@ variants:
   RepConv before the heads: {model.rep_conv: heads}
   RepConv everywhere: {model.rep_conv: everywhere}
   no implicit knowledge: {model.implicit: false}
-  no aux heads: {model.aux: false}
+  aux heads: {model.aux: true}
+  one input size: {train.augment.first_size: 1}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 from pycocotools.coco import COCO
-from support import CPU, coco_document, easy_dataset, ingest, picture, write
+from support import coco_document, easy_dataset, ingest, picture, write
 
 from yoloforge.data import writing
 from yoloforge.data.audit import audit
@@ -13,7 +13,7 @@ from yoloforge.data.images import Letterbox, decode
 from yoloforge.data.splits import split_named
 from yoloforge.data.store import Split
 from yoloforge.errors import DatasetError
-from yoloforge.training.pool import Pool
+from yoloforge.training.decoded import DecodedSplit
 
 
 def one_image(folder, declared, boxes, stored=(200, 100), orientation=1):
@@ -48,9 +48,9 @@ def test_case_1_exif_rotation(tmp_path, declared, box):
     assert train_image(audit(source))[:2] == ((100, 200), [(40, 10, 80, 50)])
     split = Split(ingest(source, tmp_path / "dataset"), "train")
     assert bright_box(split.image(0)) == (40, 10, 80, 50)
-    pool = Pool.load(split, 96, tmp_path, CPU)
-    assert bright_box(Image.fromarray(pool.pixels[0].numpy())) == pytest.approx(
-        pool.boxes[0].tolist(), abs=1
+    decoded = DecodedSplit.of(split, 96, tmp_path)
+    assert bright_box(Image.fromarray(decoded.read([0])[0].numpy())) == pytest.approx(
+        decoded.labels.boxes[0].tolist(), abs=1
     )
 
 

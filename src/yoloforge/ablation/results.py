@@ -30,7 +30,7 @@ class Outcome:
     def of(cls, job: Job, resolutions: Sequence[int], earlier_seconds: float) -> "Outcome":
         ap_at = {}
         for side in resolutions:
-            validate = Validator(job.split("val"), side, job.cache, job.params.batch)
+            validate = Validator(job.split("val"), side, job.cache)
             ap_at[side] = validate(job.best_network())[0] or 0
         seconds = earlier_seconds + seconds_spent(job.checkpoint_path)
         return cls(job, Checkpoint.load(job.checkpoint_path).history, ap_at, seconds)

@@ -56,7 +56,9 @@ def for_weights(source: Card) -> dict[str, Any]:
     """The architecture that they fix, which leaves the search only the resolution."""
     fixed = fixed_settings(source) | {"anchor_free": source.anchor_free}
     searched = {f"search.{name}": [fixed[name]] for name in ("depth", "width") if name in fixed}
-    return {f"model.{name}": value for name, value in fixed.items()} | searched
+    # A trained detector knows its objects at full size, and small inputs would only unteach it.
+    full_size = {"train.augment.first_size": 1.0} if source.classes else {}
+    return {f"model.{name}": value for name, value in fixed.items()} | searched | full_size
 
 
 def for_demo(params: Params) -> dict[str, Any]:
