@@ -65,7 +65,7 @@ def main() -> None:
             disk, memory = apart(from_disk, job), apart(from_memory, job)
         rows.append(
             (
-                f"{size:,} images, {size * 3 * MODEL.resolution**2 / 1e6:,.0f} MB",
+                size,
                 f"{BATCHES_HELD * BATCH / size:.1%}",
                 f"{disk.images_per_second:.1f}",
                 f"{disk.images_per_second / memory.images_per_second:.1%}",
@@ -74,7 +74,7 @@ def main() -> None:
                 "equal" if disk.weights == memory.weights else "DIFFER",
             )
         )
-    header = "decoded", "in the pool", "images/s", "of in-memory", "waiting", "peak MB", "weights"
+    header = "images", "held", "images/s", "of memory", "waiting", "peak MB", "weights"
     console.table(header, rows)
     console.say("Peak memory is that of the streamed run, and then that of the one in memory.")
 

@@ -41,7 +41,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     usual = SpeedParams(mixed_precision=devices.has_bfloat16(DEVICE))
-    variants = {"as init sets it": usual}
+    variants = {"default": usual}
     if usual.mixed_precision:
         variants["float32"] = replace(usual, mixed_precision=False)
     if ON_GPU:
@@ -59,7 +59,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 rows.append((name, *measure(card, params, Path(scratch))))
         console.say(f"{model.name} at {model}, batch {batch}, {arguments.classes} classes:")
-        header = "step", "images/s", "bare images/s", "share of bare", "waiting", "start-up, s"
+        header = "step", "images/s", "bare", "share", "waiting", "first steps, s"
         console.table(header, rows)
 
 

@@ -57,8 +57,9 @@ class Candidates(NamedTuple):
 
 def at_slots(values: Tensor, slots: Tensor) -> Tensor:
     """[batch, slot, field] and [batch, ...] -> [batch, ..., field]."""
-    index = slots.flatten(1)[..., None].expand(-1, -1, values.shape[-1])
-    return values.gather(1, index).unflatten(1, slots.shape[1:])
+    first = values.shape[1] * torch.arange(len(slots), device=slots.device)
+    rows = (first[:, None] + slots.flatten(1)).flatten()
+    return values.flatten(0, 1).index_select(0, rows).unflatten(0, slots.shape)
 
 
 def in_pieces(targets: Targets, pairs_per_box: int) -> Iterator[tuple[int, Targets]]:
