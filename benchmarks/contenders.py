@@ -29,7 +29,7 @@ PEERS = {"yolo11n": "ultralytics", "yolo26n": "ultralytics", "yolov7": "LibreYOL
 BATCH = 32 if torch.cuda.is_available() else 8
 
 _HERE = Path(__file__).parent
-_IN_THEIR_FAVOUR = 1.02
+_IN_THEIR_FAVOUR = 1.06
 """A peer's epochs are fitted to a little more than its time, and rounded up."""
 
 
@@ -123,9 +123,9 @@ def ours(arena: Arena, name: str, minutes: float, settings: list[str]) -> Result
 def peer(arena: Arena, model: str, minutes: float, python: Path) -> Result:
     """Its epochs are fitted to the time by a short run on a sample of the data."""
     images, sampled = len(arena.split("train")), min(8 * BATCH, len(arena.split("train")))
-    timing = _train_peer(arena, model, python, "sample", epochs=2, splits=[])
-    first, last = timing["epoch_ends"]
-    overhead_s, epoch_s = timing["seconds"] - 2 * (last - first), (last - first) * images / sampled
+    timing = _train_peer(arena, model, python, "sample", epochs=3, splits=[])
+    steady_s = timing["epoch_ends"][1] - timing["epoch_ends"][0]  # the last one may validate
+    overhead_s, epoch_s = timing["seconds"] - 3 * steady_s, steady_s * images / sampled
     epochs = max(1, math.ceil((_IN_THEIR_FAVOUR * 60 * minutes - overhead_s) / epoch_s))
 
     done = _train_peer(arena, model, python, "whole", epochs, list(HELD_OUT))

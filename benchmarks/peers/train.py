@@ -52,6 +52,7 @@ class Ultralytics:
             nbs=self.order.batch,
             cache="ram",
             val=False,
+            save=False,  # but for the last epoch
             pretrained=False,
         )
 
