@@ -31,6 +31,7 @@ BATCH = 32 if torch.cuda.is_available() else 8
 _HERE = Path(__file__).parent
 _IN_THEIR_FAVOUR = 1.06
 """A peer's epochs are fitted to a little more than its time, and rounded up."""
+_LEAST_OF_THEIR_TIME = 0.97
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Result:
     seconds: float
     """From launching the command to the end of training."""
     images_per_second: float
+    """Ours is the mean over rising input sizes, of which `side` is the last."""
     scores: dict[str, dict[str, float]]
 
 
@@ -121,16 +123,21 @@ def ours(arena: Arena, name: str, minutes: float, settings: list[str]) -> Result
 
 
 def peer(arena: Arena, model: str, minutes: float, python: Path) -> Result:
-    """Its epochs are fitted to the time by a short run on a sample of the data."""
+    """Its epochs are fitted to the time on a sample of the data, and raised if it ends early."""
     images, sampled = len(arena.split("train")), min(8 * BATCH, len(arena.split("train")))
-    timing = _train_peer(arena, model, python, "sample", epochs=3, splits=[])
-    steady_s = timing["epoch_ends"][1] - timing["epoch_ends"][0]  # the last one may validate
-    overhead_s, epoch_s = timing["seconds"] - 3 * steady_s, steady_s * images / sampled
-    epochs = max(1, math.ceil((_IN_THEIR_FAVOUR * 60 * minutes - overhead_s) / epoch_s))
+    done = _train_peer(arena, model, python, "sample", epochs=3, splits=[])
+    steady_s = done["epoch_ends"][1] - done["epoch_ends"][0]  # the last one may validate
+    overhead_s, epoch_s = done["seconds"] - 3 * steady_s, steady_s * images / sampled
+    while True:
+        epochs = max(1, math.ceil((_IN_THEIR_FAVOUR * 60 * minutes - overhead_s) / epoch_s))
+        done = _train_peer(arena, model, python, "whole", epochs, list(HELD_OUT))
+        ends = done["epoch_ends"]
+        epoch_s = (ends[-1] - ends[0]) / (epochs - 1) if epochs > 1 else epoch_s
+        overhead_s = done["seconds"] - epochs * epoch_s
+        if done["seconds"] >= _LEAST_OF_THEIR_TIME * 60 * minutes:
+            break
 
-    done = _train_peer(arena, model, python, "whole", epochs, list(HELD_OUT))
-    ids, ends = list(arena.split("train").class_ids.values()), done["epoch_ends"]
-    epoch_s = (ends[-1] - ends[0]) / (len(ends) - 1) if len(ends) > 1 else epoch_s
+    ids = list(arena.split("train").class_ids.values())
     return Result(
         trainer=PEERS[model],
         model=model,

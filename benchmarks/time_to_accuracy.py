@@ -13,8 +13,10 @@ import torch
 from contenders import BATCH, PEERS, Arena, Result, install_peers, ours, peer
 from matplotlib.figure import Figure
 
+import yoloforge
 from yoloforge import console
-from yoloforge.files import digest, read_json, write_json
+from yoloforge.files import digest, file_digest, read_json, write_json
+from yoloforge.training.devices import best_device
 
 OURS = "yoloforge"
 
@@ -49,7 +51,11 @@ def main() -> None:
 
 
 def kept(arena: Arena, name: str, minutes: float, run: Callable[[], Result]) -> Result:
-    path = arena.folder / f"{name}-{digest(str(arena.source), arena.peer_side, minutes)}.json"
+    """A run is repeated once its trainer's code or pins change, or the device does."""
+    folder = Path(__file__).with_name("peers") if name in PEERS else Path(yoloforge.__path__[0])
+    code = [file_digest(f) for f in sorted(folder.rglob("*")) if f.suffix in (".py", ".txt")]
+    key = digest(str(arena.source), arena.peer_side, float(minutes), best_device().type, code)
+    path = arena.folder / f"{name}-{key}.json"
     if path.exists():
         console.say(f"{arena.folder.name}: {name} is taken from {path.name}.")
     else:
