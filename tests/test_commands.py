@@ -139,6 +139,13 @@ def test_init_writes_a_papers_recipe_under_the_users_settings(tmp_path, name, lr
     assert train.augment.hue == 0 == train.augment.plain_ending
 
 
+def test_init_warns_of_a_run_that_is_mostly_warm_up(tmp_path):
+    data = easy_dataset(tmp_path / "data", {"train": 16, "val": 2, "test": 2})
+    options = "--paper", "--set=model.name=yolov2", "--set=model.resolution=64", "--data", data
+    done = run("yoloforge", "init", tmp_path / "project", *options, "--set=train.batch=8")
+    assert "warms up for 1,000 steps, and the run has only 320" in done.stderr
+
+
 @pytest.mark.parametrize("with_data", [True, False])
 def test_init_fits_its_choices_to_a_named_model(tmp_path, with_data):
     data = ["--data", easy_dataset(tmp_path / "data", {"train": 4})] * with_data
@@ -157,6 +164,7 @@ def test_init_fits_its_choices_to_a_named_model(tmp_path, with_data):
         (["--set", "pretrain={epochs: 1, source: gone}"], "gone is not a folder"),
         (["--set", "pretrain.epochs=1", "--set", "train.freeze=[backbon]"], "no part 'backbon'"),
         (["--minutes", "5"], "--minutes needs --data"),
+        (["--paper", "--set", "model.anchor_free=true"], "neither paper has a recipe"),
         (["--set", "train.epochs"], "write key=value"),
     ],
 )

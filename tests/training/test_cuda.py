@@ -1,5 +1,6 @@
 """CUDA's ways of going faster, beside the plain step. With --noconftest, it needs no Ray or DVC."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -28,7 +29,7 @@ from yoloforge.training.step import Step
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 HEADS = {"yolov7": {}, "yolov2": {"name": "yolov2"}, "anchor-free": {"anchor_free": True}}
-SIDES = [128, 128, 128, 96, 96, 96, 128, 96] * 3  # each graph comes back after the other has run
+SIDES = [96, 96, 96, 128, 128, 128, 96, 128] * 3  # each graph comes back after the other has run
 
 
 @pytest.fixture
@@ -64,6 +65,19 @@ def test_graphs_give_the_plain_steps_bytes(split, head, assigner, precision):
     )
     torch.testing.assert_close(replayed.state(), plain.state(), rtol=0, atol=0)
     assert replayed.counters.equal(plain.counters) and plain.state()["updates"] == len(SIDES)
+
+
+def test_rising_sizes_take_the_memory_of_the_last(split):
+    def peak(sides):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_reserved()
+        trained(split, [side for side in sides for _ in range(4)])
+        return torch.cuda.max_memory_reserved() - before
+
+    peak([640])  # libraries keep what they take on first use
+    assert peak(range(384, 641, 32)) < 1.3 * peak([640])
 
 
 @pytest.mark.parametrize("speed", [{}, {"mixed_precision": True}, {"compile": True}])

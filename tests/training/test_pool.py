@@ -61,6 +61,18 @@ def test_a_label_edit_decodes_nothing_and_a_full_cache_parses_nothing(easy, tmp_
     assert "coco" not in vars(split)
 
 
+def test_new_images_replace_the_old_ones_of_their_split_and_size(easy, tmp_path):
+    dataset, cache = shutil.copytree(easy, tmp_path / "dataset"), tmp_path / "cache"
+
+    def decoded(name, side):
+        return DecodedSplit.of(Split(dataset, name), side, cache).path
+
+    old, *others = decoded("train", 64), decoded("train", 96), decoded("val", 64)
+    coco = load(dataset / "train.json")
+    write(dataset / "train.json", coco | {"images": coco["images"][::-1]})
+    assert (new := decoded("train", 64)) != old and set(cache.rglob("*.rgb")) == {new, *others}
+
+
 def test_a_full_disk_and_a_damaged_cache_are_named(easy, tmp_path, monkeypatch):
     split = DecodedSplit.of(Split(easy, "train"), 64, tmp_path)
     os.truncate(split.path, split.path.stat().st_size - 1)

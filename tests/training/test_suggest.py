@@ -21,6 +21,9 @@ from yoloforge.training.mirrors import mirrored_pair
         ("eye_L", "eye_R"),
         ("LKnee", "RKnee"),
         ("L1", "R1"),
+        ("12_turn_left", "13_right_turn"),
+        ("left lower lobe", "right upper lobe"),
+        ("door_fl", "door_fr"),
         ("main gauche", "main droite"),
         ("左转", "右转"),
     ],
@@ -30,7 +33,7 @@ def test_names_that_tell_left_from_right_are_found(pair):
 
 
 def test_other_names_are_not():
-    assert mirrored_pair(["light", "right", "lock", "rock", "left hand", "right foot"]) is None
+    assert mirrored_pair(["light", "right", "lock", "rock", "leftovers", "bright"]) is None
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from yoloforge.stages.ingest import show
 from yoloforge.training import recipes, suggest
 from yoloforge.training.forecast import Pace, Workload
 from yoloforge.training.mirrors import mirrored_pair
+from yoloforge.training.schedule import Schedule
 
 _MOST_MINUTES = 100_000
 
@@ -38,6 +39,8 @@ def init(
         raise YoloforgeError(f"--minutes needs --data, and a number from 1 to {_MOST_MINUTES:,}")
     if minutes and "train.epochs" in given:
         raise YoloforgeError("--minutes chooses train.epochs; give one or the other")
+    if paper and model.anchor_free:
+        raise YoloforgeError("--paper: neither paper has a recipe for model.anchor_free")
     paths = {"data.source": data, "data.images": images} if data else {}
     if twice := given.keys() & paths.keys():
         raise YoloforgeError(f"--set {min(twice)}: with --data, use --data and --images for paths")
@@ -64,7 +67,11 @@ def init(
         settings |= (
             suggest.for_length(settings["train.epochs"], params.train.batch, pace.work) | own
         )
-        notes.append(_time_note(_checked(settings), pace))
+        params = _checked(settings)
+        notes.append(_time_note(params, pace))
+        schedule = Schedule.of(params.train, pace.work.sampler(params).steps)
+        if warning := schedule.shortfall(from_detector=bool(source and source.classes)):
+            console.warn(warning)
     if chosen := [f"{k}: {json.dumps(value)}" for k, value in settings.items() if k not in given]:
         console.say(f"Chosen for this project and machine:{listing(chosen, most=len(chosen))}")
 
@@ -95,7 +102,7 @@ def _choose(
 def _draft(settings: dict[str, Any]) -> Params:
     """Checks each setting by itself. A batch that is still to be chosen will fit the workers."""
     workers = settings.get("train.workers")
-    stand_in = {"train.batch": workers} if workers else {}
+    stand_in = {"train.batch": workers} if isinstance(workers, int) and workers > 0 else {}
     return parse_params(scaffold.params_with(stand_in | settings)[1], "--set")
 
 
@@ -118,9 +125,10 @@ def _time_note(params: Params, pace: Pace) -> str:
     length = (
         f"{minutes / 60:,.1f} hours" if minutes > 120 else f"{minutes:.{minutes < 10:d}f} minutes"
     )
-    extra = (
-        " Search and pretraining add to that."
-        if params.search.trials or params.pretrain.epochs
-        else ""
-    )
-    return f"Expect a trained model after about {length} on this machine.{extra}"
+    uncounted = {
+        "search": params.search.trials,
+        "pretraining": params.pretrain.epochs,
+        "compiling": params.train.speed.compile,
+    }
+    extra = "".join(f", plus {name}" for name, is_on in uncounted.items() if is_on)
+    return f"Expect a trained model after about {length} on this machine{extra}."

@@ -17,7 +17,6 @@ from yoloforge.training.job_maker import JobMaker, with_classifier_backbone
 from yoloforge.training.loop import train
 from yoloforge.training.preview import first_batch_picture
 
-_FEW_STEPS = 100
 _MANY_UNMATCHED = 0.02
 
 
@@ -34,10 +33,8 @@ def run(project: Project) -> None:
         console.say(job.first_network()[1].summary)
     if job.params.freeze:
         console.say(f"Frozen: {', '.join(job.params.freeze)}.")
-    if job.sampler.steps < _FEW_STEPS and not (job.start and job.start.card.classes):
-        console.warn(
-            f"{job.sampler.steps} steps are too few to learn from scratch; raise train.epochs"
-        )
+    if warning := job.schedule.shortfall(from_detector=bool(job.start and job.start.card.classes)):
+        console.warn(warning)
 
     with replacing(project.batch_picture) as draft:
         first_batch_picture(job).save(draft, quality=90)

@@ -91,10 +91,13 @@ class DecodedSplit:
         index = cache / "decoded" / f"{digest(split.digest, recipe)}.safetensors"
         if not index.exists():
             pixels = digest([entry["sha256"] for entry in split.images], recipe)
-            write_bytes(index, save(Labels.of(split, side)._asdict(), {"pixels": f"{pixels}.rgb"}))
+            names = {"pixels": f"{split.name}-{side}-{pixels}.rgb"}
+            write_bytes(index, save(Labels.of(split, side)._asdict(), names))
         with safe_open(index, "pt") as file:
             path = index.with_name(file.metadata()["pixels"])
         if not path.exists():
+            for outdated in path.parent.glob(f"{split.name}-{side}-*.rgb"):
+                outdated.unlink(missing_ok=True)
             _decode(split, side, path)
         return cls(side, Labels(**load_file(index)), path)
 

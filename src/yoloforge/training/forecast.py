@@ -45,6 +45,9 @@ class Workload:
         counts = [len(image.labels) for image in dataset.splits["train"]]
         return cls(counts, len(dataset.classes), len(dataset.splits["val"]))
 
+    def sampler(self, params: Params) -> Sampler:
+        return Sampler.of(params.train, params.model, len(self.box_counts), params.seed)
+
 
 @dataclass(frozen=True)
 class Pace:
@@ -61,9 +64,11 @@ class Pace:
         family, share = FAMILIES[model.name], params.train.batch // params.train.workers
         anchors = rescaled(family.anchors, family.resolution, model.resolution)
         card = Card.of(model, ("",) * work.classes, anchors)
-        speed = replace(params.train.speed, compile=False)
+        workers, cores = params.train.workers, joblib.cpu_count()
+        has_graphs = params.train.speed.cuda_graphs and workers == 1
+        speed = replace(params.train.speed, compile=False, cuda_graphs=has_graphs)
         alone = replace(params.train, batch=max(2, share), workers=1, freeze=(), speed=speed)
-        torch.set_num_threads(max(1, joblib.cpu_count() // params.train.workers))
+        torch.set_num_threads(max(1, cores // workers))
         try:
             timer = _Timer(card, alone, work.box_counts, device)
             small = fitted(min(128, model.resolution / 2), model.name)
@@ -78,13 +83,12 @@ class Pace:
         finally:
             torch.set_num_threads(threads)
         slope = max(0, at_large - at_small) / (large**2 - small**2)
-        factor = _TOGETHER if params.train.workers > 1 else 1
+        factor = _TOGETHER * max(1, workers / cores) if workers > 1 else 1
         return cls(factor * max(0, at_large - slope * large**2), factor * slope, work)
 
     def seconds(self, params: Params) -> float:
         """Of `dvc repro train`, without any search, pretraining, download or compiling."""
-        train, images = params.train, len(self.work.box_counts)
-        sampler = Sampler.of(train, params.model, images, params.seed)
+        train, images, sampler = params.train, len(self.work.box_counts), self.work.sampler(params)
         sides = np.array([sampler.side(int(s)) for s in np.linspace(0, sampler.steps - 1, 100)])
         stepping = sampler.steps * (self.fixed_s + self.per_pixel_s * np.mean(sides**2))
         val_batches = -(-train.epochs // train.val_every) * self.work.val_images / train.batch

@@ -26,7 +26,8 @@ class Replayed:
     """Does what `step` does, with one graph for each input size.
 
     The step keeps its state in tensors that it writes in place, and returns nothing. So no graph
-    leaves anything in their shared memory, and they can be replayed in any order.
+    leaves anything in their shared memory, and they can be replayed in any order. That memory's
+    blocks cannot grow, so a size larger than any before it drops the graphs, to be captured anew.
     """
 
     def __init__(self, step: StepFunction) -> None:
@@ -42,6 +43,10 @@ class Replayed:
             fixed.copy_(new)
         arguments = Draw(*self._inputs[1:]), self._inputs[0], side
 
+        if side > max(self._calls, default=side):
+            torch.cuda.synchronize()
+            self._graphs, self._memory = {}, torch.cuda.graph_pool_handle()
+            torch.cuda.empty_cache()
         self._calls[side] += 1
         if self._calls[side] <= WARM_UP_STEPS:  # real steps, on the stream that is to be captured
             self._stream.wait_stream(torch.cuda.current_stream())

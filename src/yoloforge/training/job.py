@@ -46,8 +46,7 @@ class Job:
 
     @property
     def schedule(self) -> Schedule:
-        params, steps = self.params, self.sampler.steps
-        return Schedule(steps, params.lr, params.schedule, params.final_lr_factor, params.epochs)
+        return Schedule.of(self.params, self.sampler.steps)
 
     @cached_property
     def dataset_hash(self) -> str:

@@ -2,25 +2,29 @@
 
 import re
 from collections.abc import Iterable
+from itertools import product
 
 _SIDES = (
     *(("left", "right"), ("links", "rechts"), ("link", "recht"), ("gauche", "droite")),
     *(("gauche", "droit"), ("izquierd", "derech"), ("esquerd", "direit"), ("sinistr", "destr")),
     *(("лев", "прав"), ("左", "右")),
     *((" l ", " r "), (" lh ", " rh "), (" lt ", " rt "), (" lhs ", " rhs ")),
+    *((" fl ", " fr "), (" rl ", " rr ")),
 )
 """Those between spaces count only as whole words."""
 
 
 def mirrored_pair(names: Iterable[str]) -> tuple[str, str] | None:
-    """The first two names that differ only in their side, however they are cased and joined."""
+    """Two names that differ only in their side, however they are cased and joined, or failing
+    that any two with the words left and right."""
     spaced = {name: _spaced(name) for name in names}
     by_letters = {words.replace(" ", ""): name for name, words in spaced.items()}
     for name, words in spaced.items():
         for left, right in _SIDES:
             if left in words and (other := by_letters.get(_swapped(words, left, right))):
                 return name, other
-    return None
+    pairs = product(*([n for n in spaced if word in spaced[n]] for word in (" left ", " right ")))
+    return next(((left, right) for left, right in pairs if left != right), None)
 
 
 def _spaced(name: str) -> str:

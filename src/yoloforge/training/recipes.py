@@ -5,13 +5,13 @@ docs/training.md says where they depart from the releases.
 
 from typing import Any
 
-from yoloforge.config import Design, coarsest_stride
+from yoloforge.config import Design, coarsest_stride, input_sides
 from yoloforge.params import flatten
 
 
 def published(model: Design, batch: int) -> dict[str, Any]:
     """By dotted name. The rate and decay hold for this batch alone."""
-    train = _yolov2(batch) if model.name == "yolov2" else _yolov7(model, batch)
+    train = _yolov2(model, batch) if model.name == "yolov2" else _yolov7(model, batch)
     train["augment"] |= {"flip": 0.5, "first_size": 1.0, "plain_ending": 0.0}
     return dict(flatten({"optimiser": "sgd", **train}, "train."))
 
@@ -45,7 +45,7 @@ def _yolov7(model: Design, batch: int) -> dict[str, Any]:
     }
 
 
-def _yolov2(batch: int) -> dict[str, Any]:
+def _yolov2(model: Design, batch: int) -> dict[str, Any]:
     return {
         "epochs": 160,
         "lr": round(0.001 * batch / 64, 8),
@@ -61,6 +61,6 @@ def _yolov2(batch: int) -> dict[str, Any]:
             "hue": 0.1,
             "saturation": 0.5,
             "brightness": 0.5,
-            "multi_scale": 0.25,
+            "multi_scale": 0.25 if len(input_sides(model, 0.25)) > 1 else 0.0,
         },
     }

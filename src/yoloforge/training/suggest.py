@@ -29,7 +29,8 @@ _FEWEST_EPOCHS, _MOST_EPOCHS = 12, 300
 _LEAST_SHARE, _MOST_CPU_WORKERS = 4, 4
 _VALIDATION_SHARE = 1 / 20
 """Of the images that pass through the network."""
-_STEPS_WORTH_COMPILING = 20_000
+_STEPS_WORTH_COMPILING = 100_000
+"""Each of the rising sizes is compiled by itself, for minutes."""
 
 
 @dataclass(frozen=True)
