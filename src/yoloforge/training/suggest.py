@@ -84,7 +84,8 @@ def for_data(
     scale = _ON_A_GPU if device.type == "cuda" else on_cpus
     picks_backbone = not {"model.name", "model.backbone", "model.weights"} & set(given)
     backbone = BACKBONE if picks_backbone else model.backbone
-    if backbone or model.weights:  # which need fewer steps, each of them dearer
+    is_pretrained = bool(backbone or model.weights)
+    if is_pretrained:  # which needs fewer steps, each of them dearer
         scale = replace(scale, width=max(scale.width, 0.5), steps=scale.steps // 2)
 
     width = model.width if "model.width" in given else scale.width
@@ -93,6 +94,7 @@ def for_data(
     epochs = round(scale.steps / max(1, len(train) // batch))
     return {
         "model.backbone": backbone,
+        **({"model.rep_conv": "heads"} if model.name == "yolov7-tiny" and not is_pretrained else {}),
         "model.depth": scale.depth,
         "model.width": width,
         "model.resolution": (resolution := fitted(side, model.name)),
