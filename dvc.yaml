@@ -13,7 +13,7 @@ stages:
       - pipeline/start.py
       - build/fingerprints/start.json
       - build/fingerprints/weights.json
-    params: [model, train.freeze, search.trials, search.depth, search.width]
+    params: [model, train.freeze, search.trials, search.depth, search.width, search.compound_steps]
     outs:
       - build/start
 
@@ -85,6 +85,7 @@ stages:
     params:
       - seed
       - model.name
+      - model.backbone
       - model.compound
       - model.e_elan
       - model.rep_conv
@@ -150,7 +151,6 @@ stages:
       - pipeline/inspect_errors.py
       - build/fingerprints/inspect.json
       - build/dataset
-      - build/start/source.json
       - build/anchors.json
       - build/search
       - build/pretrain/phases.json

@@ -26,12 +26,18 @@ anchors:
   generations: 1000       # of genetic refinement
 
 search:
-  trials: 4               # the shape under `model` is the first; 0 switches search off
-  epochs: 4               # for the trials that reach the last round
+  trials: 8               # the first is `model` as it stands; 0 switches search off
+  epochs: 6               # for the trials that reach the last round
   depth: [0.5, 1.0]
   width: [0.125, 0.25, 0.375]
   resolution: [128, 160]
-  max_gflops: 0.1         # null for no budget
+  compound_steps: []      # in place of those three lists: scales all three together, as in [-2, -1, 1]
+  others: null            # as in {train.lr: {from: 0.004, to: 0.03}, model.aux: [false, true]}
+  max_gflops: 0.1         # this and the next two are budgets for the exported model; null for none
+  max_parameters: null
+  max_latency_ms: null    # for one image, measured on this machine
+  latency_on: cpu         # or gpu
+  trials_per_gpu: 1
 
 pretrain:
   epochs: 0               # of training the backbone as a classifier; 0 switches that off

@@ -98,11 +98,11 @@ def ours(arena: Arena, name: str, minutes: float, settings: list[str]) -> Result
     project, log = _fresh(arena.folder / name), arena.folder / f"{name}.log"
     options = [f"--set={setting}" for setting in ["model.backbone=null", *settings]]
     options += ["--data", arena.source, "--minutes", minutes]
-    _run(["yoloforge", "init", project, *options], project, log)
+    run_logged(["yoloforge", "init", project, *options], project, log)
     began = time.time()
-    _run(["dvc", "repro", "train"], project, log)
+    run_logged(["dvc", "repro", "train"], project, log)
     seconds = time.time() - began
-    _run(["dvc", "repro", "evaluate"], project, log)
+    run_logged(["dvc", "repro", "evaluate"], project, log)
 
     from mlflow import MlflowClient
 
@@ -188,7 +188,7 @@ def _train_peer(
         "YOLO_OFFLINE": "true",
     }
     began = time.time()
-    _run([python, _HERE / "peers/train.py", json.dumps(order)], out, out / "log", settings)
+    run_logged([python, _HERE / "peers/train.py", json.dumps(order)], out, out / "log", settings)
     result = read_json(out / "result.json")
     return result | {"seconds": result["ended"] - began}
 
@@ -199,7 +199,9 @@ def _fresh(folder: Path) -> Path:
     return folder
 
 
-def _run(command: list, folder: Path, log: Path, settings: dict[str, str] | None = None) -> None:
+def run_logged(
+    command: list, folder: Path, log: Path, settings: dict[str, str] | None = None
+) -> None:
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("MLFLOW_")}
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     with log.open("a") as output:

@@ -26,11 +26,11 @@ def test_a_fingerprint_covers_every_module_that_python_loads(stage):
         ("yoloforge/training/classifier.py", {"pretrain"}),
         ("yoloforge/cluster/trials.py", {"search"}),
         ("yoloforge/data/formats/voc.py", {"ingest"}),
-        ("yoloforge/deploy/export.py", {"export"}),
+        ("yoloforge/deploy/export.py", {"search", "export"}),
         ("yoloforge/reporting/report.html", {"inspect"}),
         ("yoloforge/reporting/viewer.py", set()),
         ("ray", {"search", "train"}),
-        ("onnxscript", {"export"}),
+        ("onnxscript", {"search", "export"}),
     ],
 )
 def test_code_reruns_only_the_stages_that_run_it(name, stages):

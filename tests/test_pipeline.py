@@ -35,7 +35,8 @@ from yoloforge.stages.fingerprint import STAGES
 CLASSES = ("car (parked)", "<script>alert(1)</script>")
 SETTINGS = {
     "model": "{backbone: null, width: 0.125, resolution: 64}",
-    "search": "{trials: 3, epochs: 2, depth: [0.5, 1], width: [0.125], resolution: [64, 96]}",
+    "search": "{trials: 5, epochs: 4, depth: [0.5], width: [0.125], resolution: [64, 96]}",
+    "search.others": "{train.lr: [0.014, 1e30]}",
     "train": "{epochs: 70, val_every: 5, batch: 8, workers: 2}",
 }
 
@@ -95,7 +96,8 @@ def test_the_winner_is_trained_exported_and_scored(project):
     )
     assert card.classes == CLASSES
     trials = list(csv.DictReader((project / "reports/search.csv").read_text().splitlines()))
-    assert sorted(trial["status"] for trial in trials) == ["finished", "stopped", "winner"]
+    assert sorted(t["status"] for t in trials) == [*["failed"] * 2, *["finished"] * 2, "winner"]
+    assert best["train.lr"] == load(project / "build/train/run.json")["params"]["train.lr"] < 1
 
     metrics = load(project / "reports/metrics.json")
     assert metrics["test"]["ap50"] > 0.5
@@ -115,6 +117,7 @@ def test_every_box_has_a_verdict_and_class_names_stay_text(project):
     for judged in load(project / "reports/errors.json")["splits"].values():
         assert judged["hits"] + judged["misses"] == 12
     page = (project / "reports/report.html").read_text()
+    assert "Pareto front" in page and "failed: epoch" in page
     assert "<script" not in page and "&lt;script&gt;" in page
     assert f"{load(project / 'reports/metrics.json')['test']['ap']:.3f}" in page
     assert {link[:5] for link in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
@@ -123,10 +126,16 @@ def test_every_box_has_a_verdict_and_class_names_stay_text(project):
 def test_mlflow_has_one_run_with_the_trials_under_it(project):
     client, runs = runs_of(project)
     (parent,) = (r for r in runs if "mlflow.parentRunId" not in r.data.tags)
-    assert [r.data.tags["mlflow.parentRunId"] for r in runs if r is not parent] == [
-        parent.info.run_id
-    ] * 3
-    assert {r.info.status for r in runs} == {"FINISHED"}
+    trials = [r for r in runs if r.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
+    fates = [
+        (t.info.status, t.data.params["train.lr"], "final_ap" in t.data.metrics) for t in trials
+    ]
+    assert sorted(fates) == [
+        *[("FAILED", "1e+30", False)] * 2,
+        *[("FINISHED", "0.014", True)] * 2,
+        ("FINISHED", "0.016", True),
+    ]
+    assert parent.info.status == "FINISHED"
     assert parent.data.params["train.epochs"] == "70" and parent.data.tags["dataset_hash"]
     assert (
         parent.data.tags["mlflow.source.git.commit"]
@@ -138,7 +147,7 @@ def test_mlflow_has_one_run_with_the_trials_under_it(project):
     assert sorted(m.step for m in client.get_metric_history(parent.info.run_id, "val_ap")) == list(
         range(5, 71, 5)
     )
-    assert {"model.onnx", "report.html", "batch.jpg"} <= {
+    assert {"model.onnx", "report.html", "batch.jpg", "front.png"} <= {
         a.path for a in client.list_artifacts(parent.info.run_id)
     }
 
@@ -204,12 +213,31 @@ def test_case_26_code_changes_are_seen_and_false_ones_are_not(copy, tmp_path, ch
     assert stale(copy) == (set() if change == "import" else {"search", "train"})
 
 
-def test_an_experiment_retrains_without_searching_again(copy):
-    done = run("dvc", "exp", "run", "-n", "short", "-S", "train.epochs=3", cwd=copy)
-    assert "Running stage 'train'" in done.stdout and "Running stage 'search'" not in done.stdout
-    assert "9 steps are too few" in done.stderr  # case 14
-    (logged,) = (r for r in runs_of(copy)[1] if r.info.run_name == "short")
-    assert logged.data.params["train.epochs"] == "3" and "test/ap" in logged.data.metrics
+def test_adopting_the_winner_keeps_its_weights_without_training(copy):
+    weights = (copy / "build/train/weights.safetensors").read_bytes()
+    run("yoloforge", "adopt", cwd=copy)
+    output = run("dvc", "repro", "train", cwd=copy).stdout
+    assert "Search is off" in output and "taken from the cache" in output
+    assert (copy / "build/train/weights.safetensors").read_bytes() == weights
+
+
+def test_a_queued_sweep_reuses_stages_and_lands_in_mlflow_by_name(copy):
+    run("dvc", "add", "photos", cwd=copy)
+    run("git", "add", "--all", cwd=copy), run("git", "commit", "-m", "A result", cwd=copy)
+    sweep = "-S", "train.epochs=3", "-S", "inspect.confidence=0.3,0.5"
+    run("dvc", "exp", "run", "--queue", "--name", "short", *sweep, cwd=copy)
+    run("dvc", "exp", "run", "--run-all", cwd=copy)
+    logs = [run("dvc", "queue", "logs", f"short-{n}", cwd=copy).stdout for n in (1, 2)]
+    assert [set(re.findall(r"Running stage '(\w+)'", log)) - {"evaluate"} for log in logs] == [
+        {"fingerprint", "train", "export", "inspect"},
+        {"fingerprint", "inspect"},
+    ]
+    assert "9 steps are too few" in logs[0]  # case 14
+    by_name = {r.info.run_name: r for r in runs_of(copy)[1]}
+    first, second = by_name["short-1"], by_name["short-2"]
+    assert [r.data.params["inspect.confidence"] for r in (first, second)] == ["0.3", "0.5"]
+    assert first.data.params["train.epochs"] == "3" and "test/ap" in second.data.metrics
+    assert second.data.tags["same_training_as"] == first.info.run_id
 
 
 @contextmanager

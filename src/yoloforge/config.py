@@ -22,6 +22,7 @@ RepConvPlaces = Literal["nowhere", "heads", "everywhere"]
 AnchorMethod = Literal["stock", "k-means", "refined"]
 OptimiserName = Literal["muon", "sgd"]
 ScheduleName = Literal["linear", "yolov7", "yolov2"]
+LatencyDevice = Literal["cpu", "gpu"]
 HeadName = Literal["yolov7", "yolov2", "anchor-free"]
 AssignerName = Literal[
     "simota", "simota-shared", "static", "best-anchor", "task-aligned", "fcos", "atss"
@@ -33,6 +34,9 @@ ASSIGNERS_OF: dict[HeadName, tuple[AssignerName, ...]] = {
     "anchor-free": ("task-aligned", "fcos", "atss"),
 }
 """The assigners that each head can learn from. The first is its default."""
+
+COSTS = {"latency_ms": "ms", "gflops": "GFLOPs", "parameters": "parameters"}
+"""What a search can budget, with its unit. Of several with a budget, the first counts most."""
 
 _FOUR_LEVELS = ("yolov7-w6", "yolov7-e6", "yolov7-d6", "yolov7-e6e")
 
@@ -133,12 +137,33 @@ class PretrainParams:
 
 @dataclass(frozen=True, kw_only=True)
 class SearchParams:
-    trials: int = _bounded(0, ge=0)
+    trials: int = _bounded(0, ge=0, le=1000)
     epochs: int = _bounded(4, ge=1)
     depth: tuple[float, ...] = _bounded((1.0,), min_length=1)
     width: tuple[float, ...] = _bounded((1.0,), min_length=1)
     resolution: tuple[int, ...] = _bounded((640,), min_length=1)
+    compound_steps: tuple[float, ...] = ()
+    others: dict[str, Any] | None = None
     max_gflops: float | None = _bounded(None, gt=0)
+    max_parameters: int | None = _bounded(None, gt=0)
+    max_latency_ms: float | None = _bounded(None, gt=0)
+    latency_on: LatencyDevice = "cpu"
+    trials_per_gpu: int = _bounded(1, ge=1, le=32)
+
+    def __post_init__(self) -> None:
+        if any(abs(steps) > 16 for steps in self.compound_steps):
+            raise ValueError(
+                "search.compound_steps go from -16 to 16; each nearly doubles the cost"
+            )
+
+    @property
+    def budgets(self) -> dict[str, float]:
+        return {name: limit for name in COSTS if (limit := getattr(self, f"max_{name}"))}
+
+    @property
+    def cost(self) -> str:
+        """The one by which trials are compared."""
+        return next(iter(self.budgets), "gflops")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from yoloforge.config import ASSIGNERS_OF, Design, Params, coarsest_stride, fitted, input_sides
+from yoloforge.space import shapes
 
 
 def conflicts(params: Params) -> list[str]:
@@ -24,11 +25,10 @@ def _of_sizes(params: Params) -> Iterator[str]:
     model, multi_scale = params.model, params.train.augment.multi_scale
     yield from size_faults("model.resolution", model, model.resolution)
     yield from size_faults("evaluate.resolutions", model, *params.evaluate.resolutions)
-    if params.search.trials:
-        yield from size_faults("search.resolution", model, *params.search.resolution)
+    searched = sorted({shape.resolution for shape in shapes(params) if params.search.trials})
+    yield from size_faults("search.resolution", model, *searched)
     if params.pretrain.epochs:
         yield from size_faults("pretrain.resolution", model, params.pretrain.resolution)
-    searched = params.search.resolution if params.search.trials else ()
     least = input_sides(
         replace(model, resolution=min(model.resolution, *searched, 4096)), multi_scale
     )[0]

@@ -40,6 +40,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         column.justify = "right"
     for row in rows:
         grid.add_row(*map(cell, row))
+    grid.width = _out.measure(grid, options=_out.options.update_width(1000)).maximum  # cut nothing
     _out.print(grid)
 
 
@@ -50,6 +51,13 @@ def cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.3f}"
     return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def setting_text(value: object) -> str:
+    """A setting's value, as params.yaml has it."""
+    if isinstance(value, float):
+        return f"{value:g}"
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 class Meter:

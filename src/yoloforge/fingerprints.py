@@ -15,7 +15,7 @@ from yoloforge.errors import ParamsError
 from yoloforge.files import digest, file_digest
 
 _PACKAGE = Path(__file__).parent
-_BYSTANDERS = {"mlflow", "pydantic", "rich"}
+_BYSTANDERS = {"filelock", "mlflow", "pydantic", "rich"}
 """These record, check and show. An upgrade of one changes no output, so it reruns nothing."""
 
 

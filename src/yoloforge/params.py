@@ -2,22 +2,23 @@
 
 import difflib
 from collections.abc import Iterator, Mapping, MutableMapping
-from dataclasses import asdict
-from itertools import product
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from yoloforge.config import Params, Shape
+from yoloforge.config import Params, SearchParams, Shape
 from yoloforge.conflicts import conflicts
 from yoloforge.errors import ParamsError, listing
+from yoloforge.space import SHAPE_KEYS, Range, other_axes, shapes
 from yoloforge.yaml_files import parse_yaml, read_yaml
 
 # Pydantic takes a config only for a type that has none of its own, hence the tuple.
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 _PARAMS = TypeAdapter(tuple[Params], config=_STRICT)
 _SHAPE = TypeAdapter(tuple[Shape], config=_STRICT)
+_NOT_SEARCHED = ("model.weights", "train.epochs", "train.workers", "train.val_every")
 
 
 def load_params(path: Path) -> Params:
@@ -30,22 +31,56 @@ def check_params(document: object, where: str) -> Params:
     return params
 
 
+def changed(params: Params, settings: Mapping[str, Any], where: str) -> Params:
+    """With these settings, by dotted name, checked as those of one training."""
+    return replace(check_params(_one_training(params, settings), where), search=params.search)
+
+
+def _one_training(params: Params, settings: Mapping[str, Any]) -> dict[str, Any]:
+    document = asdict(replace(params, search=SearchParams()))
+    assign(document, settings)
+    return document
+
+
 def parse_params(document: object, where: str) -> Params:
     """Checks each setting by itself, and reports every fault at once."""
-    faults: list[str] = []
-    try:
+    faults = _faults(_PARAMS, document)
+    if not faults:
         (params,) = _PARAMS.validate_python([document])
-    except ValidationError as error:
-        faults += map(_explain, error.errors())
-    else:
-        search = params.search
-        for depth, width, resolution in product(search.depth, search.width, search.resolution):
-            try:
-                _SHAPE.validate_python([{"depth": depth, "width": width, "resolution": resolution}])
-            except ValidationError as error:
-                faults += [f"search.{_explain(fault)}" for fault in error.errors()]
+        prefix = "search.compound_steps: a scaled " if params.search.compound_steps else "search."
+        faults += [prefix + f for shape in shapes(params) for f in _faults(_SHAPE, asdict(shape))]
+        for key, axis in other_axes(params.search.others).items():
+            faults += [f"search.others: {fault}" for fault in _axis_faults(params, key, axis)]
     _refuse(faults, where)
     return params
+
+
+def _faults(kind: TypeAdapter[Any], document: object) -> list[str]:
+    try:
+        kind.validate_python([document])
+    except ValidationError as error:
+        return list(map(_explain, error.errors()))
+    return []
+
+
+def _axis_faults(params: Params, key: str, axis: object) -> list[str]:
+    if key in SHAPE_KEYS:
+        return [f"{key}: has a list of its own; use {key.replace('model', 'search')}"]
+    if key in _NOT_SEARCHED or key.partition(".")[0] in asdict(params).keys() - {"model", "train"}:
+        return [f"{key}: is the same for all trials; vary it with `dvc exp run -S`"]
+    values = [axis.low, axis.high] if isinstance(axis, Range) else axis
+    if not values or not isinstance(values, list | tuple) or isinstance(values[0], Mapping):
+        return [f"{key}: is {axis!r}, but should be a list, as [0, 1], or as {{from: 0, to: 1}}"]
+    documents = [_one_training(params, {key: value}) for value in values]
+    if faults := [fault for document in documents for fault in _faults(_PARAMS, document)]:
+        return faults
+    if isinstance(axis, Range):
+        parsed = dict(flatten(asdict(_PARAMS.validate_python(documents[:1])[0])))[key]
+        if not isinstance(parsed, float):
+            return [f"{key}: takes no fractions, so give it a list, in [brackets]"]
+        if not all(isinstance(end, int | float) for end in values) or axis.low >= axis.high:
+            return [f"{key}: a range goes from a lower number to a higher one"]
+    return []
 
 
 def _refuse(faults: list[str], where: str) -> None:

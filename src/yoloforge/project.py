@@ -4,10 +4,11 @@ import os
 from functools import cached_property
 from pathlib import Path
 
-from yoloforge.config import Params, Shape
+from yoloforge.config import Params
 from yoloforge.errors import YoloforgeError
 from yoloforge.files import read_json
-from yoloforge.params import load_params
+from yoloforge.params import changed, load_params
+from yoloforge.space import settings_of
 
 
 class Project:
@@ -29,7 +30,9 @@ class Project:
         self.anchors = build / "anchors.json"
         self.anchors_plot = reports / "anchors.png"
         self.best_trial = build / "search/best.json"
-        self.trials = build / "search/trials.json"
+        self.search_summary = build / "search/summary.json"
+        self.front_plot = build / "search/front.png"
+        self.settings_plot = build / "search/settings.png"
         self.search_table = reports / "search.csv"
         self.classifier_phases = build / "pretrain/phases.json"
         self.classifier_backbone = build / "pretrain/backbone.safetensors"
@@ -53,15 +56,17 @@ class Project:
         # A queued experiment runs in a temporary copy, and DVC_ROOT then names the original.
         self.home = Path(os.environ.get("DVC_ROOT", Path.cwd()))
         self.cache = self.home / ".yoloforge/cache"
+        self.latencies = self.home / "latencies.json"
+        self.tracking_lock = self.home / ".yoloforge/mlflow.lock"
         self.viewer_database = self.home / ".yoloforge/viewer"
 
     @cached_property
     def params(self) -> Params:
         return load_params(self.params_file)
 
-    def winning_shape(self) -> Shape:
-        best = read_json(self.best_trial)
-        return Shape(depth=best["depth"], width=best["width"], resolution=best["resolution"])
+    def chosen_params(self) -> Params:
+        """Those of params.yaml, with the settings of the search's winner."""
+        return changed(self.params, settings_of(read_json(self.best_trial)), str(self.best_trial))
 
     def predictions(self, split: str) -> Path:
         return self._predictions / f"{split}.json"

@@ -26,14 +26,16 @@ def template_files() -> list[Path]:
     return [path.relative_to(_TEMPLATE) for p in _PATTERNS for path in sorted(_TEMPLATE.glob(p))]
 
 
-def params_with(settings: dict[str, Any]) -> tuple[str, Any]:
-    """The template's params.yaml with these settings in it, comments kept, and as plain values."""
+def params_with(
+    settings: dict[str, Any], file: Path = _TEMPLATE / "params.yaml"
+) -> tuple[str, Any]:
+    """The file with these settings in it: as text with its comments, and as plain values."""
     yaml, text = YAML(), io.StringIO()
-    yaml.default_flow_style, yaml.width = None, 4096
+    yaml.default_flow_style, yaml.width, yaml.preserve_quotes = None, 4096, True
     yaml.representer.add_representer(
         type(None), lambda dumper, _: dumper.represent_scalar("tag:yaml.org,2002:null", "null")
     )
-    document = yaml.load(_TEMPLATE / "params.yaml")
+    document = yaml.load(file)
     assign(document, settings)
     yaml.dump(document, text)
     return text.getvalue(), parse_yaml(text.getvalue(), "--set")

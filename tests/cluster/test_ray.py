@@ -1,4 +1,6 @@
 import os
+import time
+from dataclasses import fields
 from functools import partial
 
 import joblib
@@ -44,6 +46,17 @@ def placement():
         }
 
     return report
+
+
+def doing(action, job):
+    """The job, but that its trial does this first."""
+
+    class Doing(type(job)):
+        def first_network(self):
+            action()
+            return super().first_network()
+
+    return Doing(**{field.name: getattr(job, field.name) for field in fields(job)})
 
 
 @pytest.mark.usefixtures("cpus")
@@ -93,8 +106,30 @@ class TestOnCpus:
         job = make_job(easy, tmp_path, epochs=5, lr=1e30)
         with pytest.raises(ModelError, match=r"^epoch \d: no step had a finite gradient"):
             list(run_on_workers(partial(train, job), 1))
-        with pytest.raises(ModelError, match=r"^epoch \d: no step had a finite gradient"):
-            run_round([job], 5)
+
+    def test_case_24_failed_trials_are_named_and_the_rest_go_on_and_all_is_freed(
+        self, easy, tmp_path
+    ):
+        def killed_once():
+            if not (flag := tmp_path / "killed").exists():
+                flag.touch()
+                os.kill(os.getpid(), 9)
+
+        jobs = [
+            make_job(easy, tmp_path, epochs=5, lr=1e30),
+            doing(lambda: torch.empty(2**58), make_job(easy, tmp_path, seed=1, epochs=5)),
+            doing(lambda: os.kill(os.getpid(), 9), make_job(easy, tmp_path, seed=2, epochs=5)),
+            doing(killed_once, make_job(easy, tmp_path, seed=3, epochs=5)),
+        ]
+        failures = run_round(jobs)
+        assert failures.keys() == {job.key for job in jobs[:3]}
+        for job, words in zip(
+            jobs, ["finite gradient", "ran out of memory", "killed"], strict=False
+        ):
+            assert words in failures[job.key]
+        assert len(Checkpoint.load(jobs[3].checkpoint_path).history) == 5
+        all_cores = ray.remote(num_cpus=available()[0])(lambda: True)
+        assert ray.get(all_cores.remote(), timeout=60)
 
     def test_each_trial_trains_its_own_shape_as_the_plain_loop_would(self, easy, tmp_path):
         cards = [
@@ -103,7 +138,7 @@ class TestOnCpus:
             small_card(aux=True),
         ]
         jobs = [make_job(easy, tmp_path, card=card, epochs=3) for card in cards]
-        run_round(jobs, 2)
+        assert run_round(jobs, 2) == {}
         for job, card in zip(jobs, cards, strict=True):
             plain = make_job(easy, tmp_path / "plain", card=card, epochs=3)
             first, _ = (progress.epoch for progress in train(plain, CPU, 2) if progress.epoch)
@@ -137,6 +172,18 @@ class TestOnGpus:
         assert sorted(int(gpu) for worker in workers for gpu in worker["gpus"]) == [0, 1]
         assert len({worker["pid"] for worker in workers}) == 2
         assert [worker["of"] for worker in workers] == [2, 2]
+
+    def test_trials_share_the_gpus(self, easy, tmp_path):
+        def meet():
+            (tmp_path / f"{os.getpid()}.{ray.get_gpu_ids()[0]}.here").touch()
+            while len(list(tmp_path.glob("*.here"))) < 3:
+                assert time.time() < deadline
+                time.sleep(0.1)
+
+        deadline = time.time() + 120
+        jobs = [doing(meet, make_job(easy, tmp_path, seed, epochs=1)) for seed in range(3)]
+        assert run_round(jobs, per_gpu=2) == {}
+        assert {path.suffixes[0] for path in tmp_path.glob("*.here")} == {".0", ".1"}
 
     def test_more_workers_than_gpus_fail_at_once(self):
         with pytest.raises(ParamsError, match=r"train\.workers is 3.* there are 2"):

@@ -35,10 +35,11 @@ def test_a_backbone_learns_a_folder_per_class_and_the_detector_starts_from_it(
             picture(tmp_path / "classes" / name / f"set{index % 2}" / f"{index}.JPG", boxes=[box])
     monkeypatch.chdir(write(tmp_path / "params.yaml", "").parent)
     card, project = small_card(depth=0.5), Project()
-    params = Params(pretrain=PretrainParams(epochs=10, source="classes", batch=8))
+    pretrain = PretrainParams(epochs=10, source="classes", batch=8)
+    params = Params(model=ModelParams().reshaped(card.shape), pretrain=pretrain)
 
     def job_for(params):
-        return ClassifierJob.of(project, params, card.shape, start=None, code="")
+        return ClassifierJob.of(project, params, start=None, code="")
 
     (job := job_for(params)).complete()
     assert [(p["resolution"], p["accuracy"]) for p in load(job.phases_path)] == [(64, 1), (128, 1)]
@@ -49,7 +50,7 @@ def test_a_backbone_learns_a_folder_per_class_and_the_detector_starts_from_it(
     backbone = detector.first_network()[0].backbone.state_dict(prefix="backbone.")
     torch.testing.assert_close(backbone, Weights.load(job.backbone_path).tensors)
 
-    unrelated = replace(params, model=ModelParams(aux=True), train=TrainParams(lr=1))
+    unrelated = replace(params, model=replace(params.model, aux=True), train=TrainParams(lr=1))
     assert job_for(unrelated).backbone_path == job.backbone_path
     before = pretrain_fingerprint(params.pretrain)
     (tmp_path / "classes/red/set0/0.JPG").rename(tmp_path / "classes/green/moved.JPG")

@@ -1,12 +1,12 @@
 """The file that names an ablation's variants."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from yoloforge.config import Params, SearchParams
 from yoloforge.errors import ParamsError
-from yoloforge.params import assign, check_params, flatten
+from yoloforge.params import changed, flatten
 from yoloforge.yaml_files import read_yaml
 
 BASELINE = "baseline"
@@ -55,9 +55,8 @@ def _variant(name: str, changes: object, baseline: Params, path: Path) -> Varian
         raise ParamsError(f"{where}: the baseline is params.yaml, and is always trained; remove it")
     if not isinstance(changes, dict) or not all(isinstance(key, str) for key in changes):
         raise ParamsError(f"{where} should hold settings, as in:{_EXAMPLE}")
-    settings, document = dict(flatten(changes)), asdict(baseline)
-    assign(document, settings)
-    params = check_params(document, where)
+    settings = dict(flatten(changes))
+    params = changed(baseline, settings, where)
     for key in settings:
         if key.partition(".")[0] not in _SECTIONS or key == "train.workers":
             raise ParamsError(

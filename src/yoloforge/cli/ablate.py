@@ -16,7 +16,7 @@ from yoloforge.project import Project
 def ablate(file: Path) -> None:
     project = Project()
     plan = read_plan(file, project.params)
-    _ingest()
+    _run_first_stages()
 
     # Imported here, so that a mistake in the file is reported before PyTorch and Ray have loaded.
     from yoloforge.ablation.results import FORMAT, summary
@@ -40,12 +40,12 @@ def ablate(file: Path) -> None:
     )
 
 
-def _ingest() -> None:
-    """Brings the project's copy of the dataset up to date, with this environment's Python."""
+def _run_first_stages() -> None:
+    """Brings the dataset, the start and the anchors up to date, with this environment's Python."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    command = [sys.executable, "-m", "dvc", "repro", "--quiet", "ingest"]
+    command = [sys.executable, "-m", "dvc", "repro", "--quiet", "anchors"]
     if subprocess.run(command, env=os.environ | {"PATH": path}).returncode:
-        raise YoloforgeError("the dataset could not be ingested; `dvc repro ingest` says why")
+        raise YoloforgeError("the first stages failed; `dvc repro anchors` says why")
 
 
 def _show(rows: list[dict[str, Any]]) -> None:

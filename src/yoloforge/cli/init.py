@@ -49,7 +49,7 @@ def init(
 
     source = read_weights(Path(model.weights)).card if model.weights else None
     own = (suggest.for_weights(source) if source else {}) | given
-    own = {"model.backbone": None, "model.rep_conv": None} | own if paper else own
+    own = {"model.backbone": None} | own if paper else own
     dataset = audit(data, images, _draft(own).data.format) if data else None
     if dataset:
         show(dataset)

@@ -100,6 +100,16 @@ def import_weights(
 
 
 @app.command()
+def adopt(
+    trial: Annotated[int | None, typer.Argument(help="Its number. Without it, the winner.")] = None,
+) -> None:
+    """Write a trial of the search into params.yaml, and switch search off."""
+    from yoloforge.cli import adopt
+
+    adopt.adopt(trial)
+
+
+@app.command()
 def ablate(file: Annotated[Path, typer.Argument(help="YAML that names the variants.")]) -> None:
     """Compare variants of this project, over several seeds."""
     from yoloforge.cli import ablate

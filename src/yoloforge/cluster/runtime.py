@@ -28,6 +28,7 @@ _SETTINGS = {
 for _name, _value in _SETTINGS.items():
     os.environ.setdefault(_name, _value)
 
+_TRIALS_AT_ONCE = 4
 _OBJECT_STORE_BYTES = 128 * 2**20
 """Only settings and progress pass through Ray. Pixels are shared through the cache."""
 
@@ -58,13 +59,21 @@ class Share:
     """What one of several processes that run side by side gets of the machine."""
 
     cpus: float
-    gpus: int
+    gpus: float
 
     @classmethod
     def of(cls, processes: int) -> "Share":
         cpus, gpus = available()
         fraction = 100 * cpus // processes / 100  # where there are more processes than cores
         return cls(cpus=cpus // processes or fraction, gpus=min(1, gpus))
+
+    @classmethod
+    def of_trial(cls, per_gpu: int) -> "Share":
+        """It follows from the machine alone, since a result depends on the number of threads."""
+        cpus, gpus = available()
+        if not gpus:
+            return cls.of(min(cpus, _TRIALS_AT_ONCE))
+        return cls(cls.of(gpus * per_gpu).cpus, gpus=10_000 // per_gpu / 10_000)  # Ray's precision
 
     @property
     def resources(self) -> dict[str, float]:

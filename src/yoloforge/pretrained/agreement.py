@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from yoloforge.models.families import FAMILIES
 from yoloforge.models.network import backbone_of, is_within, outline
 from yoloforge.models.storage import Weights
 from yoloforge.pretrained.transfer import transfer
+from yoloforge.space import shapes
 
 _SIZES = ("name", "depth", "width", "compound", "backbone")
 _SWITCHES = ("e_elan", "implicit", "rep_conv")
@@ -38,11 +38,16 @@ def inherit(card: Card, source: Card | None) -> Card:
 
 def check_start(params: Params, source: Card | None) -> None:
     """All that can be checked before the dataset is read. `source` is the starting weights'."""
-    model, search = params.model, params.search
+    model = params.model
     if source and model.weights:
         check_agreement(model, source)
-        for depth, width in product(search.depth, search.width) if search.trials else ():
-            check_agreement(replace(model, depth=depth, width=width), source, "search")
+        if params.search.trials and params.search.compound_steps:
+            raise ParamsError(
+                f"search.compound_steps: would change the layers that {model.weights} fixes; "
+                "make it [], and search the resolution"
+            )
+        for shape in shapes(params) if params.search.trials else ():
+            check_agreement(model.reshaped(shape), source, "search")
     classes = source.classes if source and source.classes else ("",)
     card = Card.of(model, classes, FAMILIES[model.name].anchors)
     check_frozen(inherit(card, source), params.train.freeze, source)

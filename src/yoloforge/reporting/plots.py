@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, ScalarFormatter
 from numpy.typing import NDArray
 
-_STYLE = matplotlib.rc_context(
+STYLE = matplotlib.rc_context(
     {
         "axes.grid": True,
         "axes.spines.right": False,
@@ -26,13 +26,13 @@ _MOST_POINTS = 5000
 _VERDICT_COLOURS = {"better": "#0f9d76", "within noise": "#7b8794", "worse": "#d9480f"}
 
 
-def _png(figure: Figure) -> bytes:
+def png(figure: Figure) -> bytes:
     encoded = io.BytesIO()
     figure.savefig(encoded, format="png", dpi=130)
     return encoded.getvalue()
 
 
-@_STYLE
+@STYLE
 def anchors_plot(sizes_wh: NDArray[np.float64], document: Mapping[str, Any]) -> bytes:
     """The training boxes' sizes, with each set of anchors in anchors.json over them."""
     figure = Figure((6.4, 5.6), layout="constrained")
@@ -58,10 +58,10 @@ def anchors_plot(sizes_wh: NDArray[np.float64], document: Mapping[str, Any]) -> 
         axis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=ScalarFormatter())
         axis.set_minor_formatter(NullFormatter())
     figure.legend(loc="outside lower center")
-    return _png(figure)
+    return png(figure)
 
 
-@_STYLE
+@STYLE
 def training_plot(rows: Sequence[Mapping[str, str]]) -> bytes:
     """The losses and val scores of training.csv."""
     figure = Figure((9, 3), layout="constrained")
@@ -80,10 +80,10 @@ def training_plot(rows: Sequence[Mapping[str, str]]) -> bytes:
         axes.set(title=title, xlabel="epoch", ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.legend()
-    return _png(figure)
+    return png(figure)
 
 
-@_STYLE
+@STYLE
 def ablation_plot(rows: Sequence[Mapping[str, Any]]) -> bytes:
     """The variants of an ablation's JSON: AP, its difference from the baseline, and cost."""
     figure = Figure((10.5, 1.3 + 0.3 * len(rows)), layout="constrained")
@@ -109,4 +109,4 @@ def ablation_plot(rows: Sequence[Mapping[str, Any]]) -> bytes:
     flops.set(title="GFLOPs")
     keys = [Line2D([], [], color=c, marker="o", label=name) for name, c in _VERDICT_COLOURS.items()]
     figure.legend(handles=keys, loc="outside lower center", ncols=3)
-    return _png(figure)
+    return png(figure)

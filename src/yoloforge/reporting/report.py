@@ -15,6 +15,7 @@ from yoloforge.evaluation.verdicts import JudgedImage
 from yoloforge.files import read_json
 from yoloforge.project import Project
 from yoloforge.reporting.plots import training_plot
+from yoloforge.reporting.search import trials_table
 
 _WORST_IMAGES = 9
 _THUMBNAIL = (640, 640)
@@ -22,6 +23,7 @@ _THUMBNAIL = (640, 640)
 
 def render_report(project: Project) -> str:
     errors, audit = read_json(project.errors), read_json(project.audit)
+    settings = read_json(project.run)["params"]
     with project.training_table.open() as file:
         epochs = list(csv.DictReader(file))
     findings = defaultdict(list)
@@ -34,10 +36,10 @@ def render_report(project: Project) -> str:
     pages.filters["cell"] = console.cell
     template = pages.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
     return template.render(
-        model=read_json(project.run)["params"]["model.name"],
-        source=read_json(project.start_source)["source"],
+        model=settings["model.name"],
+        source=settings["model.weights"] or settings["model.backbone"],
         pretraining=read_json(project.classifier_phases),
-        anchor_free=read_json(project.run)["params"]["model.anchor_free"],
+        anchor_free=settings["model.anchor_free"],
         anchor_method=read_json(project.anchors)["method"],
         by_side=read_json(project.resolution_metrics),
         shape=read_json(project.best_trial),
@@ -50,7 +52,7 @@ def render_report(project: Project) -> str:
         },
         audit=audit,
         findings=findings,
-        trials=read_json(project.trials),
+        search=_search(project) if project.search_summary.exists() else None,
         epochs=len(epochs),
         overflow_boxes=sum(int(epoch["overflow_boxes"]) for epoch in epochs),
         skipped_steps=sum(int(epoch["skipped_steps"]) for epoch in epochs),
@@ -58,6 +60,14 @@ def render_report(project: Project) -> str:
         anchors_plot=_data_url("png", project.anchors_plot.read_bytes()),
         batch_picture=_data_url("jpeg", project.batch_picture.read_bytes()),
     )
+
+
+def _search(project: Project) -> dict[str, Any]:
+    search = read_json(project.search_summary)
+    header, rows = trials_table(search)
+    plots = (project.front_plot, project.settings_plot)
+    urls = [_data_url("png", plot.read_bytes()) for plot in plots]
+    return search | {"header": header, "rows": rows, "plots": urls}
 
 
 def _worst(split: Split, judged: list[JudgedImage]) -> list[dict[str, Any]]:

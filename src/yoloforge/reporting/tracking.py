@@ -16,6 +16,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 
@@ -24,6 +25,7 @@ from yoloforge.files import digest, read_json
 from yoloforge.params import flatten
 from yoloforge.project import Project
 from yoloforge.reporting.serving import LOOPBACK, serving
+from yoloforge.space import settings_of
 
 _KEY_TAG = "yoloforge.key"
 
@@ -49,10 +51,11 @@ class Run:
         self._client, self._experiment, self._key = client, experiment, key
         found = client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{key}'", max_results=1)
         if found:
-            self.id = found[0].info.run_id
+            info = found[0].info
         else:
-            self.id = client.create_run(experiment, None, {_KEY_TAG: key, **tags}, name).info.run_id
-            client.log_batch(self.id, params=[Param(k, str(v)) for k, v in params.items()])
+            info = client.create_run(experiment, None, {_KEY_TAG: key, **tags}, name).info
+            client.log_batch(info.run_id, params=[Param(k, str(v)) for k, v in params.items()])
+        self.id, self.name = info.run_id, info.run_name
 
     def log_curves(self, rows: Sequence[Values]) -> None:
         """Each row's values, at the step of its "epoch". Steps that the run has are skipped."""
@@ -91,38 +94,61 @@ class Run:
         tags: Mapping[str, str],
         curves: Sequence[Values],
         results: Values,
+        status: str = "FINISHED",
     ) -> None:
-        """A trial, as a finished run under this one."""
+        """A trial, as a run under this one."""
         key, tags = f"{self._key}-{digest(name)}", {"mlflow.parentRunId": self.id, **tags}
         child = Run(self._client, self._experiment, key, name=name, params=params, tags=tags)
         child.log_curves(curves)
         child.log_results(results)
-        self._client.set_terminated(child.id)
+        self._client.set_terminated(child.id, status)
+
+
+def log_search(run: Run, search: Mapping[str, Any]) -> None:
+    """Only trials that finished have a `final_ap`, to be ranked by."""
+    for trial in search["trials"]:
+        status = {"stopped": "KILLED", "failed": "FAILED"}.get(trial["status"], "FINISHED")
+        run.log_child(
+            f"trial {trial['trial']}, {trial['status']}",
+            params=settings_of(trial),
+            tags={key: str(trial[key]) for key in ("status", "front", "failure") if trial[key]},
+            curves=trial["history"],
+            results={name: trial[name] for name in search["costs"]}
+            | {"final_ap": trial["ap"] if status == "FINISHED" else None},
+            status=status,
+        )
 
 
 def describe_settings(params: Params) -> dict[str, Any]:
     """Those that training depends on, by dotted name. A path is cut to its last part."""
-    sections = ("seed", "model", "anchors", "search", "pretrain", "train")
-    settings = dict(flatten({name: asdict(params)[name] for name in sections}))
+    settings = _settings(params, "seed", "model", "anchors", "search", "pretrain", "train")
     for key in ("model.weights", "pretrain.source"):
         settings[key] = settings[key] and Path(settings[key]).name
     return settings
+
+
+def _settings(params: Params, *sections: str) -> dict[str, Any]:
+    return dict(flatten({name: asdict(params)[name] for name in sections}))
 
 
 @contextmanager
 def tracked(
     project: Project, description: Mapping[str, Any] | None = None, name: str | None = None
 ) -> Iterator[Run]:
-    """By default the run that the train stage described. Its status follows that of the block."""
-    client, description = _client(project), description or read_json(project.run)
-    run = Run(
-        client,
-        _experiment(client, project),
-        description["key"],
-        name=name or os.environ.get("DVC_EXP_NAME"),
-        params=description["params"],
-        tags={"dataset_hash": description["dataset_hash"], **_git_tags()},
-    )
+    """By default the run that the train stage described. Its status follows that of the block.
+
+    Each DVC experiment has a run of its name, even one that shares its training with another.
+    """
+    description, dvc_name = description or read_json(project.run), os.environ.get("DVC_EXP_NAME")
+    client, experiment = _open(project)
+    key, params = description["key"], description["params"]
+    tags = {"dataset_hash": description["dataset_hash"], **_git_tags()}
+    if dvc_name:  # whose later settings cannot change, as those of a plain run can
+        params = params | _settings(project.params, "export", "evaluate", "inspect")
+    run = Run(client, experiment, key, name=name or dvc_name, params=params, tags=tags)
+    if dvc_name and run.name != dvc_name:
+        key, tags = f"{key}-{digest(dvc_name)}", tags | {"same_training_as": run.id}
+        run = Run(client, experiment, key, name=dvc_name, params=params, tags=tags)
     client.update_run(run.id, status="RUNNING")
     try:
         yield run
@@ -134,10 +160,13 @@ def tracked(
     client.set_terminated(run.id)
 
 
-def _client(project: Project) -> MlflowClient:
+def _open(project: Project) -> tuple[MlflowClient, str]:
+    """The store and the experiment. Processes that made either at once would crash."""
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-    return MlflowClient(tracking_uri(project))
+    with FileLock(project.tracking_lock):
+        client = MlflowClient(tracking_uri(project))
+        return client, _experiment(client, project)
 
 
 def _experiment(client: MlflowClient, project: Project) -> str:
@@ -173,7 +202,7 @@ def metric_names(names: Iterable[str]) -> dict[str, str]:
 
 def runs_page(project: Project) -> str:
     """The place of this project's runs in MLflow's UI, which otherwise opens on its GenAI pages."""
-    experiment = _experiment(_client(project), project)
+    _, experiment = _open(project)
     return f"/#/experiments/{experiment}/runs?workflowType=machine_learning"
 
 

@@ -9,7 +9,7 @@ from yoloforge.data.store import Split
 from yoloforge.deploy.detector import Detector
 from yoloforge.evaluation.detections import SCORING_CONFIDENCE
 from yoloforge.evaluation.scoring import Scored, Scores, score
-from yoloforge.files import write_json
+from yoloforge.files import read_json, write_json
 from yoloforge.models.card import Card
 from yoloforge.project import Project
 from yoloforge.reporting.tracking import Run, metric_names, tracked
@@ -46,7 +46,7 @@ def run(project: Project) -> None:
 
 def _score_at_other_sizes(project: Project, card: Card) -> dict[int, dict[str, Scores]]:
     """Those asked for, and the smallest and largest that the model was trained at."""
-    trained = input_sides(card, project.params.train.augment.multi_scale)
+    trained = input_sides(card, read_json(project.run)["params"]["train.augment.multi_scale"])
     sides = {*project.params.evaluate.resolutions, trained[0], trained[-1]} - {card.resolution}
     splits, by_side = [Split(project.dataset, name) for name in HELD_OUT], {}
     for side in sorted(sides):

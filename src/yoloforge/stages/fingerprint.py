@@ -27,5 +27,6 @@ def run(project: Project) -> None:
     write_json(project.fingerprint("data"), data_fingerprint(params.data))
     write_json(project.fingerprint("weights"), weights_fingerprint(params.model, project.build))
     write_json(project.fingerprint("pretrain_data"), pretrain_fingerprint(params.pretrain))
+    write_json(project.fingerprint("trial"), code_fingerprint("yoloforge.cluster.trials"))
     for stage in STAGES:
         write_json(project.fingerprint(stage), code_fingerprint(f"yoloforge.stages.{stage}"))

@@ -21,11 +21,13 @@ def run(project: Project) -> None:
     write_bytes(project.report, render_report(project).encode())
 
     kinds = list(Counts.__annotations__)
+    metrics = read_json(project.metrics)
     with tracked(project) as run:
+        # An experiment that changes only this stage has a run too, which would have no scores.
+        run.log_results({f"{name}/{k}": v for name in metrics for k, v in metrics[name].items()})
         run.log_results({f"{name}/{kind}": splits[name][kind] for name in splits for kind in kinds})
         run.log_files(project.report)
 
-    metrics = read_json(project.metrics)
     console.table(
         ["split", "AP", "AP50", *(kind.replace("_", " ") for kind in kinds)],
         [

@@ -1,4 +1,4 @@
-"""A folder per class, or crops of the training boxes -> a backbone for the winning shape."""
+"""A folder per class, or crops of the training boxes -> a backbone for the search's winner."""
 
 from yoloforge import console
 from yoloforge.files import file_digest, read_json, write_bytes, write_json
@@ -6,23 +6,17 @@ from yoloforge.project import Project
 
 
 def run(project: Project) -> None:
-    params = project.params
-    if not params.pretrain.epochs:
+    if not project.params.pretrain.epochs:
         write_json(project.classifier_phases, [])
         console.say("Classifier pretraining is off (pretrain.epochs is 0).")
         return
 
     # Imported here, so that a project without pretraining does not wait for PyTorch to load.
     from yoloforge.training.classifier import ClassifierJob
-    from yoloforge.training.starting import Start
+    from yoloforge.training.starts import Starts
 
-    job = ClassifierJob.of(
-        project,
-        params,
-        project.winning_shape(),
-        Start.at(project.start_weights) if params.model.backbone else None,
-        code=file_digest(project.fingerprint("pretrain")),
-    )
+    params, code = project.chosen_params(), file_digest(project.fingerprint("pretrain"))
+    job = ClassifierJob.of(project, params, Starts(project).of(params.model), code)
     if job.backbone_path.exists():
         console.say("This backbone was trained before, and is taken from the cache.")
     job.complete()

@@ -1,61 +1,97 @@
-"""Short trainings of several shapes -> the shape that `train` trains."""
+"""Short trainings of many candidates -> the settings that `train` trains with."""
 
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from yoloforge import console
+from yoloforge.config import Params
 from yoloforge.data.store import Split
 from yoloforge.errors import ParamsError
-from yoloforge.files import write_csv, write_json
-from yoloforge.models.cost import cost_of
+from yoloforge.files import file_digest, write_bytes, write_csv, write_json
+from yoloforge.models.card import Card
 from yoloforge.project import Project
+from yoloforge.search import halving
+from yoloforge.search.candidates import Candidates, counted_costs, propose
+from yoloforge.search.summary import summary
+from yoloforge.search.trial import Trial
+from yoloforge.search.verdict import Verdict
+from yoloforge.training.job import Job
 from yoloforge.training.job_maker import JobMaker
-from yoloforge.training.search import Trial, halve, propose
+
+# Ray, ONNX and matplotlib are imported where they are used, so that nobody else waits for them.
 
 
 def run(project: Project) -> None:
-    params, baseline = project.params, project.params.model.shape
-    # Trials come before classifier pretraining, so only a pretrained model has layers to freeze.
-    frozen = params.train.freeze if params.model.brings_weights else ()
-    short = replace(
-        params.train, epochs=params.search.epochs, workers=1, val_every=1, freeze=frozen
-    )
-    job_for = replace(JobMaker.of(project, "search"), params=replace(params, train=short)).job
-
+    params, jobs = project.params, JobMaker(project, file_digest(project.fingerprint("trial")))
     if params.search.trials == 0:
-        job = job_for(baseline)
-        winner = Trial(0, baseline, job, cost_of(job.card))
-        _write(project, [winner], winner)
-        console.say(f"Search is off (search.trials is 0), so the model keeps {baseline}.")
+        job = jobs.job(params)
+        row = Trial(0, job, {}, counted_costs(job.card), is_baseline=True).row("winner")
+        write_csv(project.search_table, [row])
+        write_json(project.best_trial, row)
+        console.say(f"Search is off (search.trials is 0), so the model keeps {job.card.shape}.")
         return
 
-    if not Split(project.dataset, "val").has_objects:
+    val, train = (Split(project.dataset, name) for name in ("val", "train"))
+    if not val.has_objects:
         raise ParamsError("search needs boxes in the val split; add some, or set search.trials: 0")
-    trials = propose(baseline, params.search, params.seed, job_for)
-    console.say(f"Searching {len(trials)} shapes with Ray Tune.")
-    winner = _search(trials, params.search.epochs)
-    _write(project, trials, winner)
+    ends = halving.round_ends(params.search.epochs, max(1, len(train) // params.train.batch))
+    found = propose(params, _short_jobs(jobs, ends), partial(_latency_ms, project))
+    plan = halving.rounds(len(found.trials), ends)
+    _announce(found, plan)
+    _train(found.trials, plan, params.search.trials_per_gpu)
 
-    rows = [(str(t.shape), t.cost.gflops, len(t.history), t.ap) for t in trials]
-    console.table(["shape", "GFLOPs", "epochs", "val AP"], rows)
-    if winner.shape == baseline:
-        console.say(f"The winner is the shape in params.yaml: {baseline}.")
-    else:
-        why = "" if trials[0].shape == baseline else ", which is over search.max_gflops"
-        console.say(f"The winner is {winner.shape}, in place of {baseline}{why}.")
+    val_boxes = sum(not label.crowd for labels in val.labels for label in labels)
+    verdict = Verdict.of(found.trials, params.search.cost, val_boxes)
+    write_csv(project.search_table, [verdict.row(trial) for trial in found.trials])
+    write_json(project.best_trial, verdict.row(verdict.winner))
+    _report(project, summary(found, verdict, params.search))
 
 
-def _search(trials: list[Trial], epochs: int) -> Trial:
-    # Imported here, so that a project without search does not wait for Ray to load.
+def _short_jobs(jobs: JobMaker, ends: list[int]) -> Callable[[Params], Job]:
+    def job_for(params: Params) -> Job:
+        # Trials come before classifier pretraining, so only pretrained weights can be frozen.
+        frozen = params.train.freeze if params.model.brings_weights else ()
+        short = replace(params.train, epochs=ends[-1], workers=1, val_every=1, freeze=frozen)
+        job = jobs.job(replace(params, train=short))
+        return replace(job, scored_epochs=halving.scored_epochs(ends))
+
+    return job_for
+
+
+def _latency_ms(project: Project, card: Card) -> float:
+    from yoloforge.search.latency import latency_ms
+
+    return latency_ms(card, project.params.search.latency_on, project.latencies)
+
+
+def _announce(found: Candidates, plan: list[tuple[int, int]]) -> None:
+    for reason, count in found.conflicts.items():
+        console.warn(f"{count:,} of the candidates cannot be trained. {reason}")
+    if found.over_budget:
+        console.say(f"Ruled out as over budget: {found.over_budget:,}.")
+    rounds = ", then ".join(f"{places} to epoch {until}" for places, until in plan)
+    console.say(f"Training trials with Ray Tune: {rounds}.")
+
+
+def _train(trials: list[Trial], plan: list[tuple[int, int]], per_gpu: int) -> None:
     from yoloforge.cluster.runtime import local_ray
     from yoloforge.cluster.trials import run_round
 
     with local_ray():
-        return halve(trials, epochs, run_round)
+        halving.halve(trials, plan, partial(run_round, per_gpu=per_gpu))
 
 
-def _write(project: Project, trials: list[Trial], winner: Trial) -> None:
-    rows = [trial.row(winner) for trial in trials]
-    histories = [[asdict(epoch) for epoch in trial.history] for trial in trials]
-    write_csv(project.search_table, rows)
-    write_json(project.best_trial, winner.row(winner))
-    write_json(project.trials, [r | {"history": h} for r, h in zip(rows, histories, strict=True)])
+def _report(project: Project, search: dict[str, Any]) -> None:
+    from yoloforge.reporting.search import front_plot, settings_plot, trials_table
+
+    write_json(project.search_summary, search)
+    write_bytes(project.front_plot, front_plot(search))
+    write_bytes(project.settings_plot, settings_plot(search))
+    console.table(*trials_table(search))
+    console.say("\n".join(search["conclusions"]))
+    console.say(
+        f"The plots are in {project.front_plot.parent}. `yoloforge adopt` writes the winner into "
+        "params.yaml, and switches search off."
+    )

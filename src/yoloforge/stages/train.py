@@ -1,16 +1,16 @@
-"""The dataset, anchors and winning shape -> the best EMA weights."""
+"""The dataset, anchors and winning settings -> the best EMA weights."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 
 from yoloforge import console
 from yoloforge.cluster.runtime import local_ray
 from yoloforge.cluster.workers import run_on_workers
-from yoloforge.config import Shape
+from yoloforge.config import Params
 from yoloforge.files import digest, file_digest, read_json, replacing, write_csv, write_json
 from yoloforge.models.storage import save_network
 from yoloforge.project import Project
-from yoloforge.reporting.tracking import Run, describe_settings, tracked
+from yoloforge.reporting.tracking import Run, describe_settings, log_search, tracked
 from yoloforge.training.checkpoint import Checkpoint, Epoch
 from yoloforge.training.job import Job
 from yoloforge.training.job_maker import JobMaker, with_classifier_backbone
@@ -21,14 +21,13 @@ _MANY_UNMATCHED = 0.02
 
 
 def run(project: Project) -> None:
-    shape = project.winning_shape()
-    job = JobMaker.of(project, "train").job(shape)
-    if project.params.pretrain.epochs:
+    params = project.chosen_params()
+    job = JobMaker(project, file_digest(project.fingerprint("train"))).job(params)
+    if params.pretrain.epochs:
         job = with_classifier_backbone(job, project.classifier_backbone)
     job.decode_images()
-    console.say(
-        f"Training {job.card.name} ({shape}) for {job.sampler.steps:,} steps with Ray Train."
-    )
+    model = f"{job.card.name} ({job.card.shape})"
+    console.say(f"Training {model} for {job.sampler.steps:,} steps with Ray Train.")
     if job.start:
         console.say(job.first_network()[1].summary)
     if job.params.freeze:
@@ -38,7 +37,7 @@ def run(project: Project) -> None:
 
     with replacing(project.batch_picture) as draft:
         first_batch_picture(job).save(draft, quality=90)
-    _describe_run(project, job, shape)
+    _describe_run(project, job, params)
     with tracked(project) as run:
         _log_earlier_stages(project, run)
         checkpoint = _train(job, run)
@@ -46,7 +45,10 @@ def run(project: Project) -> None:
         _write_curves(project, checkpoint.history)
         run.log_files(project.params_file, project.anchors, project.anchors_plot)
         run.log_files(project.search_table, project.training_table, project.batch_picture)
-    job.checkpoint_path.unlink()
+    if params.search.trials:  # so that adopting the winner does not train it again
+        Checkpoint.keep_only_result(job.checkpoint_path)
+    else:
+        job.checkpoint_path.unlink(missing_ok=True)
 
     if overflow := sum(epoch.overflow_boxes for epoch in checkpoint.history):
         console.say(f"Boxes ignored for want of room: {overflow:,} (see train.augment.max_boxes).")
@@ -60,12 +62,11 @@ def run(project: Project) -> None:
     console.say(f"Kept {_scores(checkpoint.best)} in {project.weights}.")
 
 
-def _describe_run(project: Project, job: Job, shape: Shape) -> None:
+def _describe_run(project: Project, job: Job, params: Params) -> None:
     """Names the MLflow run by its inputs, for this stage and the later ones."""
-    params = replace(project.params, model=project.params.model.reshaped(shape))
     settings = describe_settings(params)
     description = {
-        "key": digest(job.key, settings, file_digest(project.trials)),
+        "key": digest(job.key, settings, file_digest(project.search_table)),
         "dataset_hash": job.dataset_hash,
         "params": settings,
     }
@@ -73,24 +74,21 @@ def _describe_run(project: Project, job: Job, shape: Shape) -> None:
 
 
 def _log_earlier_stages(project: Project, run: Run) -> None:
-    for trial in read_json(project.trials):
-        if trial["history"]:
-            run.log_child(
-                f"trial {trial['trial']}",
-                params={name: trial[name] for name in ("depth", "width", "resolution")},
-                tags={"status": trial["status"]},
-                curves=trial["history"],
-                results={name: trial[name] for name in ("gflops", "parameters")},
-            )
+    if project.search_summary.exists():
+        log_search(run, read_json(project.search_summary))
+        run.log_files(project.front_plot, project.settings_plot)
     phases = read_json(project.classifier_phases)
     run.log_results({f"pretrain/accuracy_at_{p['resolution']}": p["accuracy"] for p in phases})
 
 
 def _train(job: Job, run: Run) -> Checkpoint:
-    history = Checkpoint.load(job.checkpoint_path).history
+    history = (checkpoint := Checkpoint.load(job.checkpoint_path)).history
+    run.log_curves([asdict(epoch) for epoch in history])
+    if len(history) == job.params.epochs:
+        console.say("This model was trained before, and is taken from the cache.")
+        return checkpoint
     if history:
         console.say(f"Resuming after epoch {len(history)}.")
-        run.log_curves([asdict(epoch) for epoch in history])
     first_step, note, progress = len(history) * job.sampler.steps_per_epoch, "", None
     with console.Meter("Training step", job.sampler.steps) as meter:
         meter.show(first_step, "starting Ray")

@@ -1,7 +1,7 @@
 """A run's state between epochs. It lives in the cache, under a hash of all the run's inputs."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -53,6 +53,11 @@ class Checkpoint:
         }
         header = {"format": FORMAT, "history": [asdict(epoch) for epoch in self.history]}
         write_bytes(path, save(tensors, {"yoloforge": json.dumps(header)}))
+
+    @classmethod
+    def keep_only_result(cls, path: Path) -> None:
+        """Drops what only resuming needs."""
+        replace(cls.load(path), step_state={}).save(path)
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":

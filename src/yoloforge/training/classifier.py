@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from yoloforge import console
-from yoloforge.config import Params, PretrainParams, Shape, TrainParams
+from yoloforge.config import Params, PretrainParams, TrainParams
 from yoloforge.data.class_folders import class_folders_digest
 from yoloforge.data.store import Split
 from yoloforge.errors import ModelError
@@ -71,10 +71,10 @@ class ClassifierJob:
 
     @classmethod
     def of(
-        cls, project: Project, params: Params, shape: Shape, start: Start | None, code: str
+        cls, project: Project, params: Params, start: Start | None, code: str
     ) -> "ClassifierJob":
         return cls(
-            card=Card.of(params.model.reshaped(shape), (), ()).of_backbone(),
+            card=Card.of(params.model, (), ()).of_backbone(),
             params=params.pretrain,
             train=Split(project.dataset, "train"),
             start=start,

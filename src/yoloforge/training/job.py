@@ -33,6 +33,12 @@ class Job:
     code: str
     """A fingerprint of the training code."""
     start: Start | None = None
+    scored_epochs: tuple[int, ...] = ()
+    """In place of `params.val_every`."""
+
+    def is_scored(self, epoch: int) -> bool:
+        """Validation is counted back from the last epoch."""
+        return epoch in (self.scored_epochs or range(self.params.epochs, 0, -self.params.val_every))
 
     def split(self, name: str) -> Split:
         return Split(self.dataset, name)
@@ -54,7 +60,7 @@ class Job:
 
     @property
     def key(self) -> str:
-        settings = asdict(self.card), asdict(self.params), self.seed
+        settings = asdict(self.card), asdict(self.params), self.seed, self.scored_epochs
         return digest(self.dataset_hash, settings, self.start and self.start.digest, self.code)
 
     @property

@@ -73,15 +73,14 @@ def train(job: Job, device: torch.device, until_epoch: int | None = None) -> Ite
 
 
 def _end_epoch(job: Job, number: int, step: Step, validate: Validator) -> Epoch:
-    """Reads and clears the counters. Validation is counted back from the last epoch."""
+    """Reads and clears the counters."""
     steps = job.sampler.steps_per_epoch
     step.average_over_workers()
     totals = dict(zip(COUNTERS, step.counters.tolist(), strict=True))
     step.counters.zero_()
     if not (applied := steps - totals["skipped"]):
         raise ModelError(f"epoch {number}: no step had a finite gradient; lower train.lr")
-    is_scored = (job.params.epochs - number) % job.params.val_every == 0
-    ap, ap50 = validate(step.ema) if is_scored else (None, None)
+    ap, ap50 = validate(step.ema) if job.is_scored(number) else (None, None)
     return Epoch(
         epoch=number,
         lr=round(job.schedule.rates(number * steps - 1)[0].item(), 8),

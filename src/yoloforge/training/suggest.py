@@ -84,8 +84,7 @@ def for_data(
     scale = _ON_A_GPU if device.type == "cuda" else on_cpus
     picks_backbone = not {"model.name", "model.backbone", "model.weights"} & set(given)
     backbone = BACKBONE if picks_backbone else model.backbone
-    is_pretrained = bool(backbone or model.weights)
-    if is_pretrained:  # which needs fewer steps, each of them dearer
+    if backbone or model.weights:  # which need fewer steps, each of them dearer
         scale = replace(scale, width=max(scale.width, 0.5), steps=scale.steps // 2)
 
     width = model.width if "model.width" in given else scale.width
@@ -94,7 +93,6 @@ def for_data(
     epochs = round(scale.steps / max(1, len(train) // batch))
     return {
         "model.backbone": backbone,
-        **({"model.rep_conv": "heads"} if model.name == "yolov7-tiny" and not is_pretrained else {}),
         "model.depth": scale.depth,
         "model.width": width,
         "model.resolution": (resolution := fitted(side, model.name)),
@@ -143,6 +141,7 @@ def for_length(epochs: int, batch: int, work: Workload) -> dict[str, Any]:
     val_every = min(math.ceil(work.val_images / images / _VALIDATION_SHARE), epochs // 4)
     is_long = epochs * (images // batch) >= _STEPS_WORTH_COMPILING
     return {
+        "search.epochs": max(2, epochs // 2),
         "train.val_every": max(1, val_every),
         "train.speed.compile": is_long and torch.cuda.is_available(),
     }

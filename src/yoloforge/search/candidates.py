@@ -1,0 +1,99 @@
+"""The trials of a search: the baseline, then seeded draws, all distinct and within budget."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache, reduce
+from itertools import chain
+
+from yoloforge import console
+from yoloforge.config import ASSIGNERS_OF, COSTS, Params
+from yoloforge.errors import ParamsError, listing
+from yoloforge.models.card import Card
+from yoloforge.models.cost import cost_of
+from yoloforge.models.network import outline
+from yoloforge.params import changed
+from yoloforge.search.trial import Trial
+from yoloforge.space import draws, other_axes
+from yoloforge.training.job import Job
+
+
+@dataclass
+class Candidates:
+    trials: list[Trial] = field(default_factory=list)
+    baseline_costs: dict[str, float] = field(default_factory=dict)
+    """Known even where the baseline is over budget, and so is no trial."""
+    over_budget: int = 0
+    conflicts: Counter[str] = field(default_factory=Counter)
+    """How many draws could not be trained, for each reason."""
+
+
+def propose(
+    params: Params, job_for: Callable[[Params], Job], latency_ms: Callable[[Card], float]
+) -> Candidates:
+    """More `search.trials` add to the same trials."""
+    found, seen, budgets = Candidates(), set(), params.search.budgets
+    others, overshoots = other_axes(params.search.others), []
+    with console.Meter("Choosing trial", params.search.trials) as meter:
+        for draw in chain([{}], draws(params)):
+            try:
+                chosen = changed(params, draw, "a draw")
+                job = job_for(chosen)
+            except ParamsError as error:
+                if not draw:
+                    raise
+                found.conflicts[str(error).splitlines()[-1].strip()] += 1
+                continue
+            if (identity := _identity(job)) in seen:
+                continue
+            seen.add(identity)
+
+            costs = dict(counted_costs(job.card))
+            if "latency_ms" in budgets and not (draw and _over(costs, budgets)):
+                costs["latency_ms"] = latency_ms(job.card)
+            if not draw:
+                found.baseline_costs = costs
+            if over := _over(costs, budgets):
+                overshoots.append(
+                    max((costs[name] / budgets[name], name, job.card) for name in over)
+                )
+                found.over_budget += 1
+                continue
+            values = {key: reduce(getattr, key.split("."), chosen) for key in others}
+            found.trials.append(Trial(len(found.trials), job, values, costs, is_baseline=not draw))
+            meter.show(len(found.trials))
+            if len(found.trials) == params.search.trials:
+                break
+
+    if not found.trials:
+        ratio, name, card = min(overshoots, key=lambda overshoot: overshoot[0])
+        raise ParamsError(
+            f"no shape fits search.max_{name} of {budgets[name]:,}; the cheapest ({card.shape}) "
+            f"takes {round(ratio * budgets[name], 4):,.10g} {COSTS[name]}. Raise the budget, or "
+            f"search smaller shapes{listing([f'Passed over: {why}' for why in found.conflicts])}"
+        )
+    return found
+
+
+@cache
+def counted_costs(card: Card) -> dict[str, float]:
+    cost = cost_of(card)
+    return {"gflops": round(cost.gflops, 4), "parameters": cost.deploy_parameters}
+
+
+def _over(costs: dict[str, float], budgets: dict[str, float]) -> list[str]:
+    return [name for name, limit in budgets.items() if costs.get(name, 0) > limit]
+
+
+def _identity(job: Job) -> object:
+    """Equal for settings that round to one network, or that only spell out a default."""
+    card, loss = job.card, job.params.loss
+    loss = replace(loss, assigner=loss.assigner or ASSIGNERS_OF[card.head][0])
+    reads_one_group = card.partial_aux and card.aux and getattr(card.blueprint, "e_elan", False)
+    network = card.name, card.backbone, card.resolution, reads_one_group, _layers(card)
+    return network, replace(job.params, loss=loss)
+
+
+@cache
+def _layers(card: Card) -> str:
+    return repr(outline(card))

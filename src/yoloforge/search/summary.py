@@ -1,0 +1,57 @@
+"""A finished search as one document, for the terminal, the plots, the report and MLflow."""
+
+from dataclasses import asdict
+from typing import Any
+
+from yoloforge.config import COSTS, SearchParams
+from yoloforge.console import setting_text
+from yoloforge.search.candidates import Candidates
+from yoloforge.search.verdict import Verdict
+
+FORMAT = 1
+
+
+def summary(found: Candidates, verdict: Verdict, params: SearchParams) -> dict[str, Any]:
+    first = found.trials[0]
+    return {
+        "format": FORMAT,
+        "searched": ["depth", "width", "resolution", *first.others],
+        "costs": {name: COSTS[name] for name in first.costs},
+        "cost": params.cost,
+        "budget": params.budgets.get(params.cost),
+        "baseline_cost": found.baseline_costs[params.cost],
+        "noise": verdict.noise,
+        "conclusions": _conclusions(found, verdict, params),
+        "trials": [
+            verdict.row(trial)
+            | {"failure": trial.failure, "history": [asdict(epoch) for epoch in trial.history]}
+            for trial in found.trials
+        ],
+    }
+
+
+def _conclusions(found: Candidates, verdict: Verdict, params: SearchParams) -> list[str]:
+    winner, best, first = verdict.winner, verdict.front[-1], found.trials[0]
+
+    def cost(costs: dict[str, float]) -> str:
+        return f"{costs[params.cost]:,} {COSTS[params.cost]}"
+
+    others = "".join(f", {key} {setting_text(value)}" for key, value in winner.others.items())
+    lines = [
+        f"Trial {winner.number} wins, with val AP {winner.ap:.3f} for {cost(winner.costs)}: "
+        f"{winner.job.card.shape}{others}."
+    ]
+    if best is not winner:
+        lines.append(
+            f"Trial {best.number} scores {best.ap:.3f} for {cost(best.costs)}, but its lead is "
+            f"within noise, which is about {verdict.noise:.3f}."
+        )
+    if not first.is_baseline:
+        lines.append("The baseline, which is the model of params.yaml, is over budget.")
+    elif first is winner:
+        lines.append("That is the baseline: the model of params.yaml.")
+    elif first.is_finished:
+        lines.append(
+            f"The baseline, of params.yaml, scores {first.ap:.3f} for {cost(first.costs)}."
+        )
+    return lines + [f"Trial {t.number} failed: {t.failure}" for t in found.trials if t.failure]

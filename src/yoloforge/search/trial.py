@@ -1,0 +1,41 @@
+"""One candidate of a search, and what became of it."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from yoloforge.training.checkpoint import Epoch
+from yoloforge.training.job import Job
+
+
+@dataclass
+class Trial:
+    number: int
+    job: Job
+    others: dict[str, Any]
+    """Its value of each setting in `search.others`."""
+    costs: dict[str, float]
+    """Of the exported model: `gflops`, `parameters` and, under a budget for it, `latency_ms`."""
+    is_baseline: bool
+    """Whether it is the model of params.yaml."""
+    history: list[Epoch] = field(default_factory=list)
+    """Up to the end of the last round that it completed."""
+    failure: str | None = None
+
+    @property
+    def ap(self) -> float:
+        return self.history[-1].val_ap or 0
+
+    @property
+    def is_finished(self) -> bool:
+        return len(self.history) == self.job.params.epochs
+
+    def row(self, status: str) -> dict[str, Any]:
+        return {
+            "trial": self.number,
+            **asdict(self.job.card.shape),
+            **self.others,
+            **self.costs,
+            "epochs": len(self.history),
+            "ap": self.ap if self.history and not self.failure else None,
+            "status": status,
+        }
