@@ -46,6 +46,7 @@ stages:
     deps:
       - pipeline/search.py
       - build/fingerprints/search.json
+      - build/fingerprints/adopted.json
       - build/dataset/train.json
       - build/dataset/train
       - build/dataset/val.json
@@ -55,6 +56,7 @@ stages:
     params:
       - seed
       - model
+      - anchors
       - search
       - train.batch
       - train.optimiser

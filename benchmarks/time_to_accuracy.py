@@ -83,11 +83,11 @@ def plot(by_dataset: dict[str, list[Result]]) -> Figure:
     panels = figure.subplots(1, len(by_dataset), squeeze=False)[0]
     for axes, (name, results) in zip(panels, by_dataset.items(), strict=True):
         for result, marker in zip(results, "osD^vP", strict=False):
-            label = f"{result.trainer} {result.model}, {result.parameters / 1e6:.2f} M"
-            colour = "#1c4fd8" if result.trainer == OURS else "#d9730d"
             point = result.seconds, result.scores["test"]["ap"]
+            label = f"{result.trainer} {result.model}, {result.parameters / 1e6:.2f} M"
+            label += f": {point[1]:.3f} in {point[0]:,.0f} s"
+            colour = "#1c4fd8" if result.trainer == OURS else "#d9730d"
             axes.plot(*point, marker, color=colour, clip_on=False, label=label)
-            axes.annotate(f"{point[1]:.3f}", point, (6, -3), textcoords="offset points", size=8)
         if theirs := [r.scores["test"]["ap"] for r in results if r.trainer != OURS]:
             axes.axhline(max(theirs), color="#d9730d", linewidth=0.8, linestyle="--")
         axes.set(title=name, xlabel="wall time with start-up, s", ylabel="test AP")

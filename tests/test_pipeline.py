@@ -213,12 +213,12 @@ def test_case_26_code_changes_are_seen_and_false_ones_are_not(copy, tmp_path, ch
     assert stale(copy) == (set() if change == "import" else {"search", "train"})
 
 
-def test_adopting_the_winner_keeps_its_weights_without_training(copy):
-    weights = (copy / "build/train/weights.safetensors").read_bytes()
+def test_adopting_the_winner_keeps_its_weights_and_its_run_without_training(copy):
+    trained = [path.read_bytes() for path in sorted((copy / "build/train").iterdir())]
     run("yoloforge", "adopt", cwd=copy)
     output = run("dvc", "repro", "train", cwd=copy).stdout
     assert "Search is off" in output and "taken from the cache" in output
-    assert (copy / "build/train/weights.safetensors").read_bytes() == weights
+    assert [path.read_bytes() for path in sorted((copy / "build/train").iterdir())] == trained
 
 
 def test_a_queued_sweep_reuses_stages_and_lands_in_mlflow_by_name(copy):

@@ -152,9 +152,7 @@ class SearchParams:
 
     def __post_init__(self) -> None:
         if any(abs(steps) > 16 for steps in self.compound_steps):
-            raise ValueError(
-                "search.compound_steps go from -16 to 16; each nearly doubles the cost"
-            )
+            raise ValueError("compound_steps go from -16 to 16; each nearly doubles the cost")
 
     @property
     def budgets(self) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Checks a user's settings against `yoloforge.config`, before any work starts."""
 
 import difflib
+import json
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -18,7 +19,8 @@ from yoloforge.yaml_files import parse_yaml, read_yaml
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 _PARAMS = TypeAdapter(tuple[Params], config=_STRICT)
 _SHAPE = TypeAdapter(tuple[Shape], config=_STRICT)
-_NOT_SEARCHED = ("model.weights", "train.epochs", "train.workers", "train.val_every")
+_NOT_FOR_TRIALS = ("train.epochs", "train.workers", "train.val_every")
+_NOT_SEARCHED = ("model.weights", *_NOT_FOR_TRIALS)
 
 
 def load_params(path: Path) -> Params:
@@ -34,6 +36,14 @@ def check_params(document: object, where: str) -> Params:
 def changed(params: Params, settings: Mapping[str, Any], where: str) -> Params:
     """With these settings, by dotted name, checked as those of one training."""
     return replace(check_params(_one_training(params, settings), where), search=params.search)
+
+
+def search_inputs(params: Params) -> dict[str, str]:
+    """The settings that a search's result depends on, as text, by dotted name."""
+    sections = {name: asdict(params)[name] for name in ("seed", "model", "search", "train")}
+    return {
+        key: json.dumps(value) for key, value in flatten(sections) if key not in _NOT_FOR_TRIALS
+    }
 
 
 def _one_training(params: Params, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,7 +80,7 @@ def _axis_faults(params: Params, key: str, axis: object) -> list[str]:
         return [f"{key}: is the same for all trials; vary it with `dvc exp run -S`"]
     values = [axis.low, axis.high] if isinstance(axis, Range) else axis
     if not values or not isinstance(values, list | tuple) or isinstance(values[0], Mapping):
-        return [f"{key}: is {axis!r}, but should be a list, as [0, 1], or as {{from: 0, to: 1}}"]
+        return [f"{key}: is {axis!r}, but should be a [list], or a range with just `from` and `to`"]
     documents = [_one_training(params, {key: value}) for value in values]
     if faults := [fault for document in documents for fault in _faults(_PARAMS, document)]:
         return faults
@@ -93,7 +103,10 @@ def _explain(fault: Mapping[str, Any]) -> str:
     match fault["type"]:
         case "unexpected_keyword_argument" | "invalid_key":
             known = [name for name, _ in flatten(asdict(Params()))] + list(asdict(Params()))
-            guess = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.75)
+            if key.startswith(("search.model", "search.train")):
+                return f"{key}: there is no such setting; move it under search.others"
+            guess = [name for name in reversed(known) if name.endswith(f".{key}")]
+            guess += difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.75)
             advice = f"did you mean {guess[0]}?" if guess else "remove it"
             return f"{key}: there is no such setting; {advice}"
         case "value_error":

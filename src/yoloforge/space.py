@@ -12,6 +12,7 @@ from yoloforge.config import Params, Shape, fitted
 SHAPE_KEYS = ("model.depth", "model.width", "model.resolution")
 
 _MOST_DRAWS = 5000
+_MEANT_AS_A_RANGE = {"from", "to", "min", "max", "low", "high"}
 _DEPTH_STEP, _WIDTH_STEP, _RESOLUTION_STEP = 1.2, 1.1, 1.15
 """Together they nearly double the arithmetic (EfficientNet: Tan and Le, 2019)."""
 
@@ -50,10 +51,10 @@ def other_axes(section: Mapping[Any, Any] | None, prefix: str = "") -> dict[str,
     """`search.others` by dotted name, whether it was written so or nested."""
     axes: dict[str, Any] = {}
     for name, value in (section or {}).items():
-        if not isinstance(value, Mapping) or not value:
-            axes[f"{prefix}{name}"] = value
-        elif value.keys() == {"from", "to"}:
+        if isinstance(value, Mapping) and value.keys() == {"from", "to"}:
             axes[f"{prefix}{name}"] = Range(value["from"], value["to"])
+        elif not isinstance(value, Mapping) or not value or value.keys() & _MEANT_AS_A_RANGE:
+            axes[f"{prefix}{name}"] = value
         else:
             axes |= other_axes(value, f"{prefix}{name}.")
     return dict(sorted(axes.items()))

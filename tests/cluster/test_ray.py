@@ -104,7 +104,7 @@ class TestOnCpus:
 
     def test_a_failure_in_a_worker_keeps_its_message(self, easy, tmp_path):
         job = make_job(easy, tmp_path, epochs=5, lr=1e30)
-        with pytest.raises(ModelError, match=r"^epoch \d: no step had a finite gradient"):
+        with pytest.raises(ModelError, match=r"^epoch \d: most steps had no finite gradient"):
             list(run_on_workers(partial(train, job), 1))
 
     def test_case_24_failed_trials_are_named_and_the_rest_go_on_and_all_is_freed(

@@ -36,7 +36,7 @@ def candidates(easy, tmp_path, monkeypatch):
     write_json(project.anchors, choose_anchors(sizes, project.params, None))
     jobs = JobMaker(project, code="")
 
-    def of(search, latency=None, **settings):
+    def of(search, latency=pytest.fail, **settings):
         return propose(params_of(search, **settings), jobs.job, latency)
 
     return of
@@ -55,7 +55,10 @@ def test_candidates_are_seeded_start_with_the_baseline_and_only_grow_with_more_t
 
 
 def test_settings_that_make_one_network_are_tried_once(candidates):
-    idle = {"train.loss.assigner": ["simota"], "model": {"partial_aux": [True, False]}}
+    idle = {
+        "train.loss": {"assigner": ["simota"], "aux": [0.1, 1]},
+        "model": {"partial_aux": [True, False]},
+    }
     search = {"depth": [0.9, 1, 1.1], "width": [0.249, 0.25], "others": idle}
     assert len(candidates(ONE_SHAPE | search).trials) == 1
 
@@ -84,7 +87,7 @@ def test_combinations_that_cannot_be_trained_are_counted(candidates):
     others = {"model.anchor_free": [False, True], "train.loss.assigner": ["static", "atss"]}
     found = candidates(ONE_SHAPE | {"others": others})
     pairs = {tuple(trial.others.values()) for trial in found.trials}
-    assert pairs == {(False, None), (False, "static"), (True, "atss")}
+    assert pairs == {(False, "simota"), (False, "static"), (True, "atss")}
     assert found.conflicts.total() == 2 and all("cannot learn from" in r for r in found.conflicts)
 
 

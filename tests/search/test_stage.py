@@ -113,6 +113,9 @@ def test_a_killed_and_widened_search_repeats_nothing_and_ends_as_an_undisturbed_
 def test_any_trial_can_be_adopted_and_a_label_fix_then_searches_no_more(searched):
     project = searched[0]
     assert "no trial 9" in run("yoloforge", "adopt", "9", cwd=project, ok=False).stderr
+    change(project, {"train.lr": 0.01})
+    assert "train.lr changed after" in run("yoloforge", "adopt", cwd=project, ok=False).stderr
+    change(project, {"train.lr": 0.016})
     trials = load(project / "build/search/summary.json")["trials"]
     stopped = next(trial for trial in trials if trial["status"] == "stopped")
     assert "was stopped" in run("yoloforge", "adopt", stopped["trial"], cwd=project).stderr
@@ -122,4 +125,5 @@ def test_any_trial_can_be_adopted_and_a_label_fix_then_searches_no_more(searched
 
     (project.parent / "data/labels/train/train0.txt").write_text("")
     assert "Search is off" in run("dvc", "repro", "search", cwd=project).stdout
-    assert "no search to adopt" in run("yoloforge", "adopt", cwd=project, ok=False).stderr
+    assert load(project / "build/search/summary.json")["trials"] == trials
+    assert "Wrote trial" in run("yoloforge", "adopt", cwd=project).stdout

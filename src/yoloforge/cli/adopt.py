@@ -1,9 +1,9 @@
 """`adopt`."""
 
 from yoloforge import console
-from yoloforge.errors import YoloforgeError, listing
-from yoloforge.files import read_json, write_bytes
-from yoloforge.params import changed
+from yoloforge.errors import YoloforgeError, few, listing
+from yoloforge.files import read_json, write_bytes, write_json
+from yoloforge.params import changed, search_inputs
 from yoloforge.project import Project
 from yoloforge.scaffold import params_with
 from yoloforge.space import settings_of
@@ -16,10 +16,16 @@ def adopt(number: int | None) -> None:
             "there is no search to adopt from; raise search.trials in params.yaml, and run "
             "`dvc repro search`"
         )
-    trials = {trial["trial"]: trial for trial in read_json(project.search_summary)["trials"]}
-    number = read_json(project.best_trial)["trial"] if number is None else number
+    search = read_json(project.search_summary)
+    trials = {trial["trial"]: trial for trial in search["trials"]}
+    then, now = search["inputs"], search_inputs(project.params)
+    if project.params.search.trials and then != now:
+        keys = sorted({key for key, _ in then.items() ^ now.items()})
+        raise YoloforgeError(f"{few(keys)} changed after the search; run `dvc repro search` first")
+    if number is None:
+        (number,) = (n for n, trial in trials.items() if trial["status"] == "winner")
     if not (trial := trials.get(number)):
-        raise YoloforgeError(f"there is no trial {number}; {project.search_table} lists them")
+        raise YoloforgeError(f"there is no trial {number}; they go from 0 to {max(trials)}")
     if trial["failure"]:
         raise YoloforgeError(f"trial {number} failed ({trial['failure']}); adopt another")
     if trial["status"] == "stopped":
@@ -28,7 +34,10 @@ def adopt(number: int | None) -> None:
     settings = settings_of(trial)
     changed(project.params, settings, f"{project.params_file} with trial {number}")
     settings["search.trials"] = 0
+    write_json(project.adopted_search, search)
     write_bytes(project.params_file, params_with(settings, project.params_file)[0].encode())
     lines = [f"{key}: {console.setting_text(value)}" for key, value in settings.items()]
     console.say(f"Wrote trial {number} into {project.params_file}:{listing(lines, len(lines))}")
-    console.say("Search is off now. Next: dvc repro")
+    console.say(
+        f"Search is off now, and its results are kept in {project.adopted_search}. Next: dvc repro"
+    )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -28,14 +29,15 @@ def trials_table(search: Search) -> tuple[list[str], list[list[object]]]:
         return [
             f"{row['trial']}{' baseline' * row['baseline']}",
             *(setting_text(row[name]) for name in searched),
-            *(row[name] for name in (*costs, "epochs", "ap")),
+            *(f"{row[name]:,}" for name in (*costs, "epochs")),
+            row["ap"],
             "front" if row["front"] and row["status"] == "finished" else row["status"],
         ]
 
     ranked = sorted(
         search["trials"], key=lambda r: (r["ap"] is None, -r["epochs"], -(r["ap"] or 0))
     )
-    names = [name.rpartition(".")[2].replace("resolution", "px") for name in searched]
+    names = [name.partition(".")[2] or name.replace("resolution", "px") for name in searched]
     return ["trial", *names, *costs.values(), "epochs", "val AP", ""], list(map(cells, ranked))
 
 
@@ -65,13 +67,17 @@ def front_plot(search: Search) -> bytes:
         axes.scatter(*points(baseline), label="baseline, unscaled", **ring)
     else:
         axes.axvline(search["baseline_cost"], color=_ORANGE, label="baseline, not scored")
-    if search["budget"]:
+    if (search["budget"] or math.inf) < 3 * max(row[cost] for row in search["trials"]):
         axes.axvline(search["budget"], color="black", linewidth=0.8, linestyle="--", label="budget")
     for row in [*finished, *stopped]:
         place, colour = (row[cost], row["ap"]), _BLUE if row in finished else _GREY
         axes.annotate(row["trial"], place, (7, -11), textcoords="offset points", color=colour)
     _log_scale(axes)
-    axes.set(title="Val AP against cost, by trial", xlabel=search["costs"][cost], ylabel="val AP")
+    axes.set(
+        title="Val AP against cost, by trial",
+        xlabel=f"cost, in {search['costs'][cost]}",
+        ylabel="val AP",
+    )
     axes.margins(0.08)
     figure.legend(loc="outside right upper", labelspacing=1)
     return png(figure)
@@ -115,6 +121,9 @@ def _by_fate(search: Search) -> tuple[list[Row], list[Row]]:
 
 def _places(axes: Axes, values: list[Any]) -> list[float]:
     """Where along the axis each value goes. Those that are not numbers are spaced evenly."""
+    if {type(value) for value in values} == {float, NoneType}:  # a default, with no place here
+        places = iter(_places(axes, [value for value in values if value is not None]))
+        return [math.nan if value is None else next(places) for value in values]
     if not all(type(value) in (int, float) for value in values):
         names = sorted(set(map(setting_text, values)))
         axes.set_xticks(range(len(names)), [name[:18] for name in names], parse_math=False)

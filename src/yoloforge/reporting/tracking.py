@@ -121,8 +121,9 @@ def log_search(run: Run, search: Mapping[str, Any]) -> None:
 
 def describe_settings(params: Params) -> dict[str, Any]:
     """Those that training depends on, by dotted name. A path is cut to its last part."""
-    settings = _settings(params, "seed", "model", "anchors", "search", "pretrain", "train")
-    for key in ("model.weights", "pretrain.source"):
+    settings = _settings(params, "seed", "model", "anchors", "train")
+    settings |= _settings(params, "pretrain") if params.pretrain.epochs else {}
+    for key in settings.keys() & {"model.weights", "pretrain.source"}:
         settings[key] = settings[key] and Path(settings[key]).name
     return settings
 

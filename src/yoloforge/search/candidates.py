@@ -34,8 +34,10 @@ def propose(
     """More `search.trials` add to the same trials."""
     found, seen, budgets = Candidates(), set(), params.search.budgets
     others, overshoots = other_axes(params.search.others), []
+    latency_ms = cache(latency_ms)
     with console.Meter("Choosing trial", params.search.trials) as meter:
         for draw in chain([{}], draws(params)):
+            meter.show(len(found.trials))
             try:
                 chosen = changed(params, draw, "a draw")
                 job = job_for(chosen)
@@ -59,9 +61,8 @@ def propose(
                 )
                 found.over_budget += 1
                 continue
-            values = {key: reduce(getattr, key.split("."), chosen) for key in others}
+            values = {key: _value(chosen, key) for key in others}
             found.trials.append(Trial(len(found.trials), job, values, costs, is_baseline=not draw))
-            meter.show(len(found.trials))
             if len(found.trials) == params.search.trials:
                 break
 
@@ -85,13 +86,21 @@ def _over(costs: dict[str, float], budgets: dict[str, float]) -> list[str]:
     return [name for name, limit in budgets.items() if costs.get(name, 0) > limit]
 
 
+def _value(params: Params, key: str) -> object:
+    if key == "train.loss.assigner":  # by name, or a plot would show the default as another
+        return params.train.loss.assigner or ASSIGNERS_OF[params.model.head][0]
+    return reduce(getattr, key.split("."), params)
+
+
 def _identity(job: Job) -> object:
-    """Equal for settings that round to one network, or that only spell out a default."""
-    card, loss = job.card, job.params.loss
-    loss = replace(loss, assigner=loss.assigner or ASSIGNERS_OF[card.head][0])
+    """Equal for settings that round to one network, spell out a default, or have no effect."""
+    card, train = job.card, job.params
     reads_one_group = card.partial_aux and card.aux and getattr(card.blueprint, "e_elan", False)
     network = card.name, card.backbone, card.resolution, reads_one_group, _layers(card)
-    return network, replace(job.params, loss=loss)
+    assigner = train.loss.assigner or ASSIGNERS_OF[card.head][0]
+    loss = replace(train.loss, assigner=assigner, aux=train.loss.aux * card.aux)
+    factor = train.pretrained_lr_factor * bool(job.start)
+    return network, replace(train, loss=loss, pretrained_lr_factor=factor)
 
 
 @cache

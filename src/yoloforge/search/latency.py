@@ -22,7 +22,7 @@ from yoloforge.models.network import Decoded, Network, outline
 FORMAT = 1
 
 _OPSET = 18
-_WARM_UP_RUNS, _LEAST_RUNS, _LEAST_S = 3, 10, 0.5
+_LEAST_RUNS, _LEAST_S = 12, 1.5
 
 
 def latency_ms(card: Card, device: LatencyDevice, path: Path) -> float:
@@ -63,8 +63,8 @@ def _measure(card: Card, device: LatencyDevice) -> float:
 
 def _seconds(run: Callable[[], object]) -> float:
     times: list[float] = []
-    while len(times) < _WARM_UP_RUNS + _LEAST_RUNS or sum(times) < _LEAST_S:
+    while len(times) < _LEAST_RUNS or sum(times) < _LEAST_S:
         began = time.perf_counter()
         run()
         times.append(time.perf_counter() - began)
-    return statistics.median(times[_WARM_UP_RUNS:])
+    return statistics.quantiles(times)[0]  # warming up and disturbances only ever add time

@@ -3,18 +3,20 @@
 from dataclasses import asdict
 from typing import Any
 
-from yoloforge.config import COSTS, SearchParams
+from yoloforge.config import COSTS, Params, SearchParams
 from yoloforge.console import setting_text
+from yoloforge.params import search_inputs
 from yoloforge.search.candidates import Candidates
 from yoloforge.search.verdict import Verdict
 
 FORMAT = 1
 
 
-def summary(found: Candidates, verdict: Verdict, params: SearchParams) -> dict[str, Any]:
-    first = found.trials[0]
+def summary(found: Candidates, verdict: Verdict, settings: Params) -> dict[str, Any]:
+    first, params = found.trials[0], settings.search
     return {
         "format": FORMAT,
+        "inputs": search_inputs(settings),
         "searched": ["depth", "width", "resolution", *first.others],
         "costs": {name: COSTS[name] for name in first.costs},
         "cost": params.cost,
@@ -47,11 +49,11 @@ def _conclusions(found: Candidates, verdict: Verdict, params: SearchParams) -> l
             f"within noise, which is about {verdict.noise:.3f}."
         )
     if not first.is_baseline:
-        lines.append("The baseline, which is the model of params.yaml, is over budget.")
+        lines.append("The baseline, which params.yaml had, is over budget.")
     elif first is winner:
-        lines.append("That is the baseline: the model of params.yaml.")
+        lines.append("That is the baseline: the model that params.yaml had.")
     elif first.is_finished:
         lines.append(
-            f"The baseline, of params.yaml, scores {first.ap:.3f} for {cost(first.costs)}."
+            f"The baseline, which params.yaml had, scores {first.ap:.3f} for {cost(first.costs)}."
         )
     return lines + [f"Trial {t.number} failed: {t.failure}" for t in found.trials if t.failure]

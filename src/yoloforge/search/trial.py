@@ -23,7 +23,7 @@ class Trial:
 
     @property
     def ap(self) -> float:
-        return self.history[-1].val_ap or 0
+        return self.history[-1].val_ap or 0.0
 
     @property
     def is_finished(self) -> bool:

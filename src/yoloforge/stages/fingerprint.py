@@ -1,6 +1,6 @@
 """Runs before every `dvc repro`: checks the params, and writes what the other stages depend on."""
 
-from yoloforge.files import write_json
+from yoloforge.files import file_digest, write_json
 from yoloforge.fingerprints import (
     code_fingerprint,
     data_fingerprint,
@@ -27,6 +27,8 @@ def run(project: Project) -> None:
     write_json(project.fingerprint("data"), data_fingerprint(params.data))
     write_json(project.fingerprint("weights"), weights_fingerprint(params.model, project.build))
     write_json(project.fingerprint("pretrain_data"), pretrain_fingerprint(params.pretrain))
+    adopted = project.adopted_search
+    write_json(project.fingerprint("adopted"), file_digest(adopted) if adopted.exists() else None)
     write_json(project.fingerprint("trial"), code_fingerprint("yoloforge.cluster.trials"))
     for stage in STAGES:
         write_json(project.fingerprint(stage), code_fingerprint(f"yoloforge.stages.{stage}"))

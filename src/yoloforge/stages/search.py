@@ -1,5 +1,6 @@
 """Short trainings of many candidates -> the settings that `train` trains with."""
 
+import json
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,14 +10,16 @@ from yoloforge import console
 from yoloforge.config import Params
 from yoloforge.data.store import Split
 from yoloforge.errors import ParamsError
-from yoloforge.files import file_digest, write_bytes, write_csv, write_json
+from yoloforge.files import file_digest, read_json, write_bytes, write_csv, write_json
 from yoloforge.models.card import Card
+from yoloforge.params import search_inputs
 from yoloforge.project import Project
 from yoloforge.search import halving
 from yoloforge.search.candidates import Candidates, counted_costs, propose
 from yoloforge.search.summary import summary
 from yoloforge.search.trial import Trial
 from yoloforge.search.verdict import Verdict
+from yoloforge.space import settings_of
 from yoloforge.training.job import Job
 from yoloforge.training.job_maker import JobMaker
 
@@ -26,11 +29,7 @@ from yoloforge.training.job_maker import JobMaker
 def run(project: Project) -> None:
     params, jobs = project.params, JobMaker(project, file_digest(project.fingerprint("trial")))
     if params.search.trials == 0:
-        job = jobs.job(params)
-        row = Trial(0, job, {}, counted_costs(job.card), is_baseline=True).row("winner")
-        write_csv(project.search_table, [row])
-        write_json(project.best_trial, row)
-        console.say(f"Search is off (search.trials is 0), so the model keeps {job.card.shape}.")
+        _pass_through(project, jobs.job(params))
         return
 
     val, train = (Split(project.dataset, name) for name in ("val", "train"))
@@ -39,14 +38,28 @@ def run(project: Project) -> None:
     ends = halving.round_ends(params.search.epochs, max(1, len(train) // params.train.batch))
     found = propose(params, _short_jobs(jobs, ends), partial(_latency_ms, project))
     plan = halving.rounds(len(found.trials), ends)
-    _announce(found, plan)
+    _announce(found, plan, params.search.trials)
     _train(found.trials, plan, params.search.trials_per_gpu)
 
     val_boxes = sum(not label.crowd for labels in val.labels for label in labels)
     verdict = Verdict.of(found.trials, params.search.cost, val_boxes)
     write_csv(project.search_table, [verdict.row(trial) for trial in found.trials])
     write_json(project.best_trial, verdict.row(verdict.winner))
-    _report(project, summary(found, verdict, params.search))
+    _write_summary(project, search := summary(found, verdict, params))
+    _show(project, search)
+
+
+def _pass_through(project: Project, job: Job) -> None:
+    """The search that these settings were adopted from stays in the report and in MLflow."""
+    row = Trial(0, job, {}, counted_costs(job.card), is_baseline=True).row("winner")
+    write_csv(project.search_table, [row])
+    write_json(project.best_trial, row)
+    if project.adopted_search.exists():
+        search, now = read_json(project.adopted_search), search_inputs(project.params)
+        tried = (settings_of(trial).items() for trial in search["trials"])
+        if any(all(now[key] == json.dumps(value) for key, value in one) for one in tried):
+            _write_summary(project, search)
+    console.say(f"Search is off (search.trials is 0), so the model keeps {job.card.shape}.")
 
 
 def _short_jobs(jobs: JobMaker, ends: list[int]) -> Callable[[Params], Job]:
@@ -66,11 +79,15 @@ def _latency_ms(project: Project, card: Card) -> float:
     return latency_ms(card, project.params.search.latency_on, project.latencies)
 
 
-def _announce(found: Candidates, plan: list[tuple[int, int]]) -> None:
+def _announce(found: Candidates, plan: list[tuple[int, int]], wanted: int) -> None:
+    if warning := found.trials[0].job.shortfall:
+        console.warn(warning.replace("train.epochs", "search.epochs"))
     for reason, count in found.conflicts.items():
         console.warn(f"{count:,} of the candidates cannot be trained. {reason}")
     if found.over_budget:
         console.say(f"Ruled out as over budget: {found.over_budget:,}.")
+    if len(found.trials) < wanted:
+        console.say(f"The space has only {len(found.trials)} distinct candidates to try.")
     rounds = ", then ".join(f"{places} to epoch {until}" for places, until in plan)
     console.say(f"Training trials with Ray Tune: {rounds}.")
 
@@ -83,12 +100,17 @@ def _train(trials: list[Trial], plan: list[tuple[int, int]], per_gpu: int) -> No
         halving.halve(trials, plan, partial(run_round, per_gpu=per_gpu))
 
 
-def _report(project: Project, search: dict[str, Any]) -> None:
-    from yoloforge.reporting.search import front_plot, settings_plot, trials_table
+def _write_summary(project: Project, search: dict[str, Any]) -> None:
+    from yoloforge.reporting.search import front_plot, settings_plot
 
     write_json(project.search_summary, search)
     write_bytes(project.front_plot, front_plot(search))
     write_bytes(project.settings_plot, settings_plot(search))
+
+
+def _show(project: Project, search: dict[str, Any]) -> None:
+    from yoloforge.reporting.search import trials_table
+
     console.table(*trials_table(search))
     console.say("\n".join(search["conclusions"]))
     console.say(

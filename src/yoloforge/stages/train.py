@@ -32,7 +32,7 @@ def run(project: Project) -> None:
         console.say(job.first_network()[1].summary)
     if job.params.freeze:
         console.say(f"Frozen: {', '.join(job.params.freeze)}.")
-    if warning := job.schedule.shortfall(from_detector=bool(job.start and job.start.card.classes)):
+    if warning := job.shortfall:
         console.warn(warning)
 
     with replacing(project.batch_picture) as draft:
@@ -64,9 +64,11 @@ def run(project: Project) -> None:
 
 def _describe_run(project: Project, job: Job, params: Params) -> None:
     """Names the MLflow run by its inputs, for this stage and the later ones."""
-    settings = describe_settings(params)
+    search = read_json(project.search_summary) if project.search_summary.exists() else {}
+    searched = {k: v for k, v in search.get("inputs", {}).items() if k.startswith("search.")}
+    settings = describe_settings(params) | searched
     description = {
-        "key": digest(job.key, settings, file_digest(project.search_table)),
+        "key": digest(job.key, settings, search),
         "dataset_hash": job.dataset_hash,
         "params": settings,
     }

@@ -54,6 +54,10 @@ class Job:
     def schedule(self) -> Schedule:
         return Schedule.of(self.params, self.sampler.steps)
 
+    @property
+    def shortfall(self) -> str | None:
+        return self.schedule.shortfall(from_detector=bool(self.start and self.start.card.classes))
+
     @cached_property
     def dataset_hash(self) -> str:
         return digest([self.split(name).digest for name in ("train", "val")])

@@ -78,8 +78,8 @@ def _end_epoch(job: Job, number: int, step: Step, validate: Validator) -> Epoch:
     step.average_over_workers()
     totals = dict(zip(COUNTERS, step.counters.tolist(), strict=True))
     step.counters.zero_()
-    if not (applied := steps - totals["skipped"]):
-        raise ModelError(f"epoch {number}: no step had a finite gradient; lower train.lr")
+    if (applied := steps - totals["skipped"]) < steps / 2:
+        raise ModelError(f"epoch {number}: most steps had no finite gradient; lower train.lr")
     ap, ap50 = validate(step.ema) if job.is_scored(number) else (None, None)
     return Epoch(
         epoch=number,
