@@ -97,7 +97,9 @@ def test_a_budget_rules_shapes_out_before_they_are_timed(candidates, cost):
     budget = type(everything[0].costs[cost])(0.99 * everything[0].costs[cost])
     search = {"trials": 99, f"max_{cost}": budget, "max_latency_ms": 1}
     found = candidates(search, lambda card: timed.append(card.shape) or 1)
-    assert shapes_of(found) == [t.job.card.shape for t in everything if t.costs[cost] <= budget]
+    within = [trial for trial in everything if trial.costs[cost] <= budget]
+    near_it_first = sorted(within, key=lambda trial: trial.costs[cost] < budget / 2)
+    assert shapes_of(found) == [trial.job.card.shape for trial in near_it_first]
     assert timed[1:] == shapes_of(found) and found.over_budget == 8 - len(found.trials) > 0
     assert not found.trials[0].is_baseline and found.baseline_costs[cost] > budget
 

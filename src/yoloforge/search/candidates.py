@@ -1,10 +1,10 @@
 """The trials of a search: the baseline, then seeded draws, all distinct and within budget."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, reduce
-from itertools import chain
+from typing import NamedTuple
 
 from yoloforge import console
 from yoloforge.config import ASSIGNERS_OF, COSTS, Params
@@ -28,41 +28,33 @@ class Candidates:
     """How many draws could not be trained, for each reason."""
 
 
+class _Draw(NamedTuple):
+    params: Params
+    job: Job
+    is_baseline: bool
+
+
 def propose(
     params: Params, job_for: Callable[[Params], Job], latency_ms: Callable[[Card], float]
 ) -> Candidates:
     """More `search.trials` add to the same trials."""
-    found, seen, budgets = Candidates(), set(), params.search.budgets
-    others, overshoots = other_axes(params.search.others), []
-    latency_ms = cache(latency_ms)
+    found, budgets, overshoots = Candidates(), params.search.budgets, []
+    others, latency_ms = other_axes(params.search.others), cache(latency_ms)
+    distinct = _distinct(params, job_for, found.conflicts)
     with console.Meter("Choosing trial", params.search.trials) as meter:
-        for draw in chain([{}], draws(params)):
+        for chosen, job, is_baseline in _near_the_budget_first(distinct, budgets):
             meter.show(len(found.trials))
-            try:
-                chosen = changed(params, draw, "a draw")
-                job = job_for(chosen)
-            except ParamsError as error:
-                if not draw:
-                    raise
-                found.conflicts[str(error).splitlines()[-1].strip()] += 1
-                continue
-            if (identity := _identity(job)) in seen:
-                continue
-            seen.add(identity)
-
             costs = dict(counted_costs(job.card))
-            if "latency_ms" in budgets and not (draw and _over(costs, budgets)):
+            if "latency_ms" in budgets and (is_baseline or not _over(costs, budgets)):
                 costs["latency_ms"] = latency_ms(job.card)
-            if not draw:
+            if is_baseline:
                 found.baseline_costs = costs
             if over := _over(costs, budgets):
-                overshoots.append(
-                    max((costs[name] / budgets[name], name, job.card) for name in over)
-                )
+                overshoots.append(max((costs[n] / budgets[n], n, job.card) for n in over))
                 found.over_budget += 1
                 continue
             values = {key: _value(chosen, key) for key in others}
-            found.trials.append(Trial(len(found.trials), job, values, costs, is_baseline=not draw))
+            found.trials.append(Trial(len(found.trials), job, values, costs, is_baseline))
             if len(found.trials) == params.search.trials:
                 break
 
@@ -74,6 +66,36 @@ def propose(
             f"search smaller shapes{listing([f'Passed over: {why}' for why in found.conflicts])}"
         )
     return found
+
+
+def _distinct(
+    params: Params, job_for: Callable[[Params], Job], conflicts: Counter[str]
+) -> Iterator[_Draw]:
+    baseline = job_for(params)
+    yield _Draw(params, baseline, is_baseline=True)
+    seen = {_identity(baseline)}
+    for settings in draws(params):
+        try:
+            job = job_for(chosen := changed(params, settings, "a draw"))
+        except ParamsError as error:
+            conflicts[str(error).splitlines()[-1].strip()] += 1
+            continue
+        if (identity := _identity(job)) not in seen:
+            seen.add(identity)
+            yield _Draw(chosen, job, is_baseline=False)
+
+
+def _near_the_budget_first(drawn: Iterable[_Draw], budgets: dict[str, float]) -> Iterator[_Draw]:
+    """The best model for a budget seldom leaves half of it unused. Latency is too dear to ask."""
+    later = []
+    for draw in drawn:
+        costs = counted_costs(draw.job.card)
+        shares = [costs[name] / limit for name, limit in budgets.items() if name in costs]
+        if draw.is_baseline or max(shares, default=1) >= 0.5:
+            yield draw
+        else:
+            later.append(draw)
+    yield from later
 
 
 @cache
