@@ -24,6 +24,8 @@ install: .venv/.installed
 	@$(PYTHON) -c 'import sys; sys.version_info[:2] in ((3, 11), (3, 12)) or sys.exit("yoloforge needs Python 3.11 or 3.12: make PYTHON=python3.12")'
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	@echo "Installing the pinned dependencies. This takes a few minutes and about 8 GB."
-	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	.venv/bin/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	@# On all cores, where pip would use one. Some libraries ship files that are not meant to compile.
+	@.venv/bin/python -W ignore -m compileall -qq -j 0 .venv/lib src >/dev/null 2>&1 || true
 	@.venv/bin/python -m yoloforge.reporting.database
 	@touch $@

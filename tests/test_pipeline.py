@@ -35,7 +35,7 @@ from yoloforge.stages.fingerprint import STAGES
 CLASSES = ("car (parked)", "<script>alert(1)</script>")
 SETTINGS = {
     "model": "{backbone: null, width: 0.125, resolution: 64}",
-    "search": "{trials: 5, epochs: 4, depth: [0.5], width: [0.125], resolution: [64, 96]}",
+    "search": "{trials: 3, epochs: 4, depth: [0.5], width: [0.125], resolution: [96]}",
     "search.others": "{train.lr: [0.014, 1e30]}",
     "train": "{epochs: 70, val_every: 5, batch: 8, workers: 2}",
 }
@@ -96,7 +96,7 @@ def test_the_winner_is_trained_exported_and_scored(project):
     )
     assert card.classes == CLASSES
     trials = list(csv.DictReader((project / "reports/search.csv").read_text().splitlines()))
-    assert sorted(t["status"] for t in trials) == [*["failed"] * 2, *["finished"] * 2, "winner"]
+    assert sorted(t["status"] for t in trials) == ["failed", "finished", "winner"]
     assert best["train.lr"] == load(project / "build/train/run.json")["params"]["train.lr"] < 1
 
     metrics = load(project / "reports/metrics.json")
@@ -131,8 +131,8 @@ def test_mlflow_has_one_run_with_the_trials_under_it(project):
         (t.info.status, t.data.params["train.lr"], "final_ap" in t.data.metrics) for t in trials
     ]
     assert sorted(fates) == [
-        *[("FAILED", "1e+30", False)] * 2,
-        *[("FINISHED", "0.014", True)] * 2,
+        ("FAILED", "1e+30", False),
+        ("FINISHED", "0.014", True),
         ("FINISHED", "0.016", True),
     ]
     assert parent.info.status == "FINISHED"

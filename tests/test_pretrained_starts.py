@@ -16,7 +16,6 @@ from yoloforge.models.storage import Weights
 from yoloforge.models.timm_backbone import TimmBackbone
 from yoloforge.params import load_params
 from yoloforge.pretrained.reading import starting_weights
-from yoloforge.reporting.serving import free_port
 
 RESNET = "resnet18.a1_in1k"
 
@@ -34,7 +33,8 @@ def downloaded(name):
 
 
 def no_network(tmp_path):
-    return {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path / "hub")}
+    """A closed port would do, but for the minute that the hub's client spends on trying again."""
+    return {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
 
 
 def test_an_official_checkpoint_is_fine_tuned(tmp_path):

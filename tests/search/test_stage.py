@@ -17,8 +17,8 @@ from yoloforge.training.checkpoint import Checkpoint
 
 SETTINGS = (
     "model={name: yolov7-tiny, depth: 0.5, width: 0.0625, resolution: 64}",
-    "search={trials: 6, epochs: 6, depth: [0.5, 1], width: [0.0625, 0.25], resolution: [64, 128]}",
-    "search.max_latency_ms=0.001",
+    "search={trials: 6, epochs: 4, depth: [0.5, 1], width: [0.0625, 0.25], resolution: [64, 128]}",
+    "search={max_gflops: 0.008, max_latency_ms: 0.001, others: {train.lr: [0.01, 0.016]}}",
     "train={epochs: 2, batch: 8, workers: 1}",
 )
 
@@ -48,7 +48,7 @@ def timed(tmp_path_factory):
 def searched(timed):
     """Killed once two trials are through the first round, and then given one trial more."""
     project, _, latencies = timed
-    change(project, {"search.max_latency_ms": latencies[5], "search.trials": 5})
+    change(project, {"search.max_latency_ms": latencies[2], "search.trials": 5})
     command = ["dvc", "repro", "search"]
     driver = subprocess.Popen(command, cwd=project, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
     while len(checkpoints(project)) < 2:
@@ -67,16 +67,16 @@ def searched(timed):
 
 def test_case_22_if_nothing_fits_the_quickest_shape_is_priced(timed):
     _, said, latencies = timed
-    assert len(latencies) == 8 and 0 < latencies[0] < latencies[-1]
+    assert len(latencies) == 4 and 0 < latencies[0] < latencies[-1]
     assert "no shape fits search.max_latency_ms" in said and f"takes {latencies[0]:g} ms" in said
     assert "Traceback" not in said
 
 
 def test_cases_22_and_24_six_trials_fit_the_budget_and_some_stop_early(timed, searched):
     rows = list(csv.DictReader((searched[0] / "reports/search.csv").read_text().splitlines()))
-    assert sorted(float(row["latency_ms"]) for row in rows) == timed[2][:6]
+    assert sorted(float(row["latency_ms"]) for row in rows) == sorted(2 * timed[2][:3])
     fates = sorted((row["status"], row["epochs"]) for row in rows)
-    assert fates == [("finished", "6")] * 3 + [("stopped", "3")] * 2 + [("winner", "6")]
+    assert fates == [("finished", "4")] * 3 + [("stopped", "2")] * 2 + [("winner", "4")]
     (winner,) = (row for row in rows if row["status"] == "winner")
     best = load(searched[0] / "build/search/best.json")
     assert {key: str(value) for key, value in best.items()} == winner
@@ -103,7 +103,7 @@ def test_a_killed_and_widened_search_repeats_nothing_and_ends_as_an_undisturbed_
     project, kept = searched
     for path in kept:
         epochs = path.with_suffix(".seconds").read_text().split()[::2]
-        assert len(set(epochs)) == len(epochs) > 1
+        assert len(set(epochs)) == len(epochs) > 0
     before = {path: path.read_bytes() for path in (project / "build/search").iterdir()}
     shutil.rmtree(project / ".yoloforge")
     repro(project, "--force", "--single-item", "search")

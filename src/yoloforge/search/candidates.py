@@ -50,7 +50,10 @@ def propose(
             if is_baseline:
                 found.baseline_costs = costs
             if over := _over(costs, budgets):
-                overshoots.append(max((costs[n] / budgets[n], n, job.card) for n in over))
+                is_untimed = "latency_ms" not in costs  # so it may be further over than it seems
+                overshoots.append(
+                    max((is_untimed, costs[n] / budgets[n], n, job.card) for n in over)
+                )
                 found.over_budget += 1
                 continue
             values = {key: _value(chosen, key) for key in others}
@@ -59,7 +62,7 @@ def propose(
                 break
 
     if not found.trials:
-        ratio, name, card = min(overshoots, key=lambda overshoot: overshoot[0])
+        _, ratio, name, card = min(overshoots, key=lambda overshoot: overshoot[:2])
         raise ParamsError(
             f"no shape fits search.max_{name} of {budgets[name]:,}; the cheapest ({card.shape}) "
             f"takes {round(ratio * budgets[name], 4):,.10g} {COSTS[name]}. Raise the budget, or "
