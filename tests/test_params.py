@@ -6,7 +6,7 @@ from support import REPOSITORY, write
 
 from yoloforge.config import Params
 from yoloforge.errors import YoloforgeError
-from yoloforge.params import flatten, load_params
+from yoloforge.params import flatten, load_params, parse_assignments
 from yoloforge.yaml_files import read_yaml
 
 SETTINGS = dict(flatten(asdict(Params())))
@@ -103,3 +103,8 @@ def test_params_as_people_type_them(tmp_path):
     params = load_params(write(tmp_path / "params.yaml", text))
     assert (params.train.lr, params.train.epochs, params.model.aux) == (0.001, 5, True)
     assert params.data.source == "2024"
+
+
+def test_a_section_that_is_set_twice_keeps_both():
+    settings = parse_assignments(["train={lr: 1, epochs: 2}", "train={epochs: 3}"])
+    assert settings == {"train.lr": 1, "train.epochs": 3}

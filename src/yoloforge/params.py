@@ -129,13 +129,13 @@ def flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 def parse_assignments(assignments: list[str]) -> dict[str, Any]:
     """`key=value` arguments, whose values are YAML, by dotted name."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise ParamsError(f"--set {assignment}: write key=value, as in train.epochs=50")
-        settings[key.strip()] = parse_yaml(value, f"--set {key}")
-    return dict(flatten(settings))
+        settings |= flatten({key.strip(): parse_yaml(value, f"--set {key}")})
+    return settings
 
 
 def assign(document: MutableMapping[str, Any], settings: Mapping[str, Any]) -> None:
