@@ -51,7 +51,7 @@ def _conclusions(found: Candidates, verdict: Verdict, params: SearchParams) -> l
     if not first.is_baseline:
         lines.append("The baseline, which params.yaml had, is over budget.")
     elif first is winner:
-        lines.append("That is the baseline: the model that params.yaml had.")
+        lines.append("The winner is the baseline, which params.yaml had.")
     elif first.is_finished:
         lines.append(
             f"The baseline, which params.yaml had, scores {first.ap:.3f} for {cost(first.costs)}."
