@@ -190,6 +190,9 @@ class LossParams:
     aux: float = _bounded(0.25, gt=0)
     label_smoothing: float = _bounded(0.0, ge=0, lt=1)
 
+    def assigner_for(self, head: HeadName) -> AssignerName:
+        return self.assigner or ASSIGNERS_OF[head][0]
+
 
 @dataclass(frozen=True, kw_only=True)
 class SpeedParams:

@@ -40,10 +40,14 @@ def changed(params: Params, settings: Mapping[str, Any], where: str) -> Params:
 
 def search_inputs(params: Params) -> dict[str, str]:
     """The settings that a search's result depends on, as text, by dotted name."""
-    sections = {name: asdict(params)[name] for name in ("seed", "model", "search", "train")}
-    return {
-        key: json.dumps(value) for key, value in flatten(sections) if key not in _NOT_FOR_TRIALS
-    }
+    settings = settings_in(params, "seed", "model", "search", "train")
+    return {key: json.dumps(value) for key, value in settings.items() if key not in _NOT_FOR_TRIALS}
+
+
+def settings_in(params: Params, *sections: str) -> dict[str, Any]:
+    """By dotted name."""
+    document = asdict(params)
+    return dict(flatten({name: document[name] for name in sections}))
 
 
 def _one_training(params: Params, settings: Mapping[str, Any]) -> dict[str, Any]:

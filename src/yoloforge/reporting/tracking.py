@@ -12,7 +12,6 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from mlflow.entities import Metric, Param
 
 from yoloforge.config import Params
 from yoloforge.files import digest, read_json
-from yoloforge.params import flatten
+from yoloforge.params import settings_in
 from yoloforge.project import Project
 from yoloforge.reporting.serving import LOOPBACK, serving
 from yoloforge.space import settings_of
@@ -121,15 +120,11 @@ def log_search(run: Run, search: Mapping[str, Any]) -> None:
 
 def describe_settings(params: Params) -> dict[str, Any]:
     """Those that training depends on, by dotted name. A path is cut to its last part."""
-    settings = _settings(params, "seed", "model", "anchors", "train")
-    settings |= _settings(params, "pretrain") if params.pretrain.epochs else {}
+    settings = settings_in(params, "seed", "model", "anchors", "train")
+    settings |= settings_in(params, "pretrain") if params.pretrain.epochs else {}
     for key in settings.keys() & {"model.weights", "pretrain.source"}:
         settings[key] = settings[key] and Path(settings[key]).name
     return settings
-
-
-def _settings(params: Params, *sections: str) -> dict[str, Any]:
-    return dict(flatten({name: asdict(params)[name] for name in sections}))
 
 
 @contextmanager
@@ -145,7 +140,7 @@ def tracked(
     key, params = description["key"], description["params"]
     tags = {"dataset_hash": description["dataset_hash"], **_git_tags()}
     if dvc_name:  # whose later settings cannot change, as those of a plain run can
-        params = params | _settings(project.params, "export", "evaluate", "inspect")
+        params = params | settings_in(project.params, "export", "evaluate", "inspect")
     run = Run(client, experiment, key, name=name or dvc_name, params=params, tags=tags)
     if dvc_name and run.name != dvc_name:
         key, tags = f"{key}-{digest(dvc_name)}", tags | {"same_training_as": run.id}

@@ -7,7 +7,7 @@ from functools import cache, reduce
 from typing import NamedTuple
 
 from yoloforge import console
-from yoloforge.config import ASSIGNERS_OF, COSTS, Params
+from yoloforge.config import COSTS, Params
 from yoloforge.errors import ParamsError, listing
 from yoloforge.models.card import Card
 from yoloforge.models.cost import cost_of
@@ -113,7 +113,7 @@ def _over(costs: dict[str, float], budgets: dict[str, float]) -> list[str]:
 
 def _value(params: Params, key: str) -> object:
     if key == "train.loss.assigner":  # by name, or a plot would show the default as another
-        return params.train.loss.assigner or ASSIGNERS_OF[params.model.head][0]
+        return params.train.loss.assigner_for(params.model.head)
     return reduce(getattr, key.split("."), params)
 
 
@@ -122,7 +122,7 @@ def _identity(job: Job) -> object:
     card, train = job.card, job.params
     reads_one_group = card.partial_aux and card.aux and getattr(card.blueprint, "e_elan", False)
     network = card.name, card.backbone, card.resolution, reads_one_group, _layers(card)
-    assigner = train.loss.assigner or ASSIGNERS_OF[card.head][0]
+    assigner = train.loss.assigner_for(card.head)
     loss = replace(train.loss, assigner=assigner, aux=train.loss.aux * card.aux)
     factor = train.pretrained_lr_factor * bool(job.start)
     return network, replace(train, loss=loss, pretrained_lr_factor=factor)

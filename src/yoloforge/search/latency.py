@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 from torch.optim.swa_utils import update_bn
 
-from yoloforge.config import LatencyDevice
+from yoloforge.config import ExportParams, LatencyDevice
 from yoloforge.deploy.export import write_onnx
 from yoloforge.deploy.runtimes import load_runtime
 from yoloforge.errors import ParamsError
@@ -21,7 +21,6 @@ from yoloforge.models.network import Decoded, Network, outline
 
 FORMAT = 1
 
-_OPSET = 18
 _LEAST_RUNS, _LEAST_S = 12, 1.5
 
 
@@ -56,7 +55,7 @@ def _measure(card: Card, device: LatencyDevice) -> float:
         model, image = Decoded(fused.cuda()).requires_grad_(False), image.cuda()
         return _seconds(lambda: [output.cpu() for output in model(image)])
     with tempfile.TemporaryDirectory() as scratch:
-        write_onnx(fused, path := Path(scratch, "model.onnx"), _OPSET)
+        write_onnx(fused, path := Path(scratch, "model.onnx"), ExportParams.opset)
         runtime, _ = load_runtime(path)
     return _seconds(lambda: runtime(image.numpy()))
 

@@ -1,6 +1,6 @@
 """The loss that goes with a model's head, and its gains where the settings leave them open."""
 
-from yoloforge.config import ASSIGNERS_OF, HeadName, LossParams
+from yoloforge.config import HeadName, LossParams
 from yoloforge.models.card import Card
 from yoloforge.models.grid import grid_of
 from yoloforge.training.losses.anchor_free import AnchorFreeLoss
@@ -19,7 +19,7 @@ _RELEASED_GAINS = (0.05, 1, 0.5)
 
 def loss_for(card: Card, params: LossParams, side: int | None = None) -> Loss:
     """For inputs of `side`, which is the card's resolution unless given."""
-    grid, assigner = grid_of(card, side), params.assigner or ASSIGNERS_OF[card.head][0]
+    grid, assigner = grid_of(card, side), params.assigner_for(card.head)
     given = params.box, params.objectness, params.classes
     usual = _RELEASED_GAINS if params.per_level else _GAINS[card.head]
     box, objectness, classes = (g or own for g, own in zip(given, usual, strict=True))
