@@ -24,7 +24,7 @@ stages:
       - build/fingerprints/ingest.json
       - build/fingerprints/data.json
       - ${data.source}
-    params: [data]
+    params: [data, model.resolution]
     outs:
       - build/dataset
       - reports/audit.json

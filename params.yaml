@@ -2,9 +2,11 @@
 seed: 0
 
 data:
-  source: data/demo.yaml  # a dataset's folder, or its label file
+  source: data/demo.yaml  # a dataset's folder or zip archive, or its label file
   images: null            # the images' folder, if they are not with the labels
-  format: null            # coco, yolo or voc; null recognises it
+  format: null            # coco, yolo, voc, cvat, labelme, label-studio or csv; null recognises it
+  classes: null           # to rename, merge or leave out, as in {puppy: dog, pram: null}; "*" is all others
+  group: null             # images that this matches alike stay in one split, as with '^(clip\d+)_'
 
 model:
   name: yolov7-tiny       # or yolov7, yolov7-x, -w6, -e6, -d6, -e6e, or yolov2

@@ -16,6 +16,7 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from yoloforge.config import DataParams
 from yoloforge.data.audit import audit
 from yoloforge.data.records import HELD_OUT
 from yoloforge.data.store import Split
@@ -58,7 +59,7 @@ class Arena:
 
     def prepare(self) -> None:
         """Gives the peers our splits and mended labels, whole and as a sample for timing."""
-        write_dataset(audit(self.source), self.folder / "dataset")
+        write_dataset(audit(DataParams(source=str(self.source))), self.folder / "dataset")
         self._write_yolo("whole", {"train": None, "val": None, "test": None})
         self._write_yolo("sample", {"train": 8 * BATCH, "val": BATCH})
 

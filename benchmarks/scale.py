@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 from yoloforge import console
-from yoloforge.config import AugmentParams, Design, TrainParams
+from yoloforge.config import AugmentParams, DataParams, Design, TrainParams
 from yoloforge.data.audit import audit
 from yoloforge.data.writing import write_dataset
 from yoloforge.files import read_json, write_json
@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("dataset", type=Path)
     parser.add_argument("--scratch", help="a folder on the disk to measure, with 5 GB free")
     arguments, rows = parser.parse_args(), []
-    checked = audit(arguments.dataset)
+    checked = audit(DataParams(source=str(arguments.dataset)))
     anchors = rescaled(FAMILIES[MODEL.name].anchors, 640, MODEL.resolution)
     card = Card.of(MODEL, tuple(checked.classes), anchors)
     params = TrainParams(batch=BATCH, augment=AugmentParams(first_size=1, plain_ending=0))

@@ -14,8 +14,8 @@ import torch
 from PIL import Image, ImageDraw
 from torch import nn
 
-from yoloforge.config import ASSIGNERS_OF, Design, TrainParams
-from yoloforge.data.audit import audit
+from yoloforge.config import ASSIGNERS_OF, DataParams, Design, TrainParams
+from yoloforge.data import audit as auditing
 from yoloforge.data.store import Split
 from yoloforge.data.writing import write_dataset
 from yoloforge.models.card import Card
@@ -115,6 +115,12 @@ def coco_document(images, annotations, categories):
         ],
         "categories": [{"id": i, "name": name} for i, name in categories.items()],
     }
+
+
+def audit(source, images=None, format=None, cache=None, **settings):
+    images = images and str(images)
+    data = DataParams(source=str(source), images=images, format=format, **settings)
+    return auditing.audit(data, cache)
 
 
 def ingest(source, folder):

@@ -4,6 +4,7 @@ This module needs no library, so that training runs where there is only PyTorch.
 `yoloforge.params` checks a user's file against these classes, with pydantic.
 """
 
+import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -17,7 +18,7 @@ ModelName = Literal[
     "yolov7-e6e",
     "yolov2",
 ]
-FormatName = Literal["coco", "yolo", "voc", "demo"]
+FormatName = Literal["coco", "yolo", "voc", "cvat", "labelme", "label-studio", "csv", "demo"]
 RepConvPlaces = Literal["nowhere", "heads", "everywhere"]
 AnchorMethod = Literal["stock", "k-means", "refined"]
 OptimiserName = Literal["muon", "sgd"]
@@ -108,6 +109,17 @@ class DataParams:
     source: str = _bounded("data/demo.yaml", min_length=1)
     images: str | None = None
     format: FormatName | None = None
+    classes: dict[str, str | None] | None = None
+    group: str | None = _bounded(None, min_length=1)
+
+    def __post_init__(self) -> None:
+        names = [name for pair in (self.classes or {}).items() for name in pair if name is not None]
+        if not all(map(str.strip, names)):
+            raise ValueError("classes has an empty name; write null to leave a class out")
+        try:
+            re.compile(self.group or "")
+        except re.error as error:
+            raise ValueError(f"group is not a regular expression ({error})") from None
 
 
 @dataclass(frozen=True, kw_only=True)

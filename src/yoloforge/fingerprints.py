@@ -9,8 +9,9 @@ from pathlib import Path
 
 from yoloforge.config import DataParams, ModelParams, PretrainParams
 from yoloforge.data.class_folders import class_folders_digest
+from yoloforge.data.examining import sha256_of
 from yoloforge.data.folder import Folder
-from yoloforge.data.reading import read_dataset
+from yoloforge.data.reading import readings
 from yoloforge.errors import ParamsError
 from yoloforge.files import digest, file_digest
 
@@ -78,20 +79,21 @@ def data_fingerprint(params: DataParams) -> str | None:
 
     That is `data.images`, the images beside a label file, and whatever lies behind a link.
     """
-    source, images = Path(params.source), Path(params.images) if params.images else None
-    folder = Folder(source, images)
-    inside, folders = source.resolve(), {path.parent for path in [*folder.files, *folder.images]}
-    if folder.files == [source] and not images:
+    folder = Folder.of(params)
+    inside = folder.source.resolve()
+    places = {file.archive or file.path.rpartition("/")[0] for file in folder.files + folder.images}
+    is_alone = len(folder.files) == 1 and not folder.images
+    if is_alone or all(Path(place).resolve().is_relative_to(inside) for place in places):
         return None
-    if all(path.resolve().is_relative_to(inside) for path in folders):
-        return None
-    dataset = read_dataset(folder, params.format)
-    records = [
-        (r.file, r.split, r.size, r.id, repr(r.labels), file_digest(r.image))
-        for r in dataset.records
-        if isinstance(r.image, Path)
-    ]
-    return digest(dataset.classes, records, repr(dataset.findings))
+    datasets = readings(folder, params.format)
+    return digest(
+        [(dataset.classes, dataset.findings) for dataset in datasets],
+        [
+            digest(record._asdict() | {"read": sha256_of(record.read)})
+            for dataset in datasets
+            for record in dataset.records
+        ],
+    )
 
 
 def weights_fingerprint(params: ModelParams, outputs: Path) -> str | None:

@@ -117,15 +117,17 @@ def _explain(fault: Mapping[str, Any]) -> str:
             return f"{key}: {fault['ctx']['error']}"
         case "dataclass_type":
             return f"{key or 'the file'}: is {fault['input']!r}, but should hold `key: value` lines"
+        case "dict_type":
+            return f"{key}: is {fault['input']!r}, but should be {{key: value}} pairs, in braces"
         case "tuple_type" | "too_short":
             return f"{key}: is {fault['input']!r}, but should be a list of values, in [brackets]"
     return f"{key}: is {fault['input']!r}, but {fault['msg'].removeprefix('Input ')}"
 
 
 def flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each setting, by its dotted name."""
+    """Each setting, by its dotted name. The keys of `data.classes` are no settings."""
     for key, value in section.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and f"{prefix}{key}" != "data.classes":
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

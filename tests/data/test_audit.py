@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 from pycocotools.coco import COCO
-from support import coco_document, easy_dataset, ingest, picture, write
+from support import audit, coco_document, easy_dataset, ingest, picture, write
 
 from yoloforge.data import writing
-from yoloforge.data.audit import audit
 from yoloforge.data.images import Letterbox, decode
 from yoloforge.data.splits import split_named
 from yoloforge.data.store import Split

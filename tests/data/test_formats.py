@@ -3,9 +3,8 @@ import re
 
 import numpy as np
 import pytest
-from support import coco_document, easy_dataset, picture, shared, write, yolo_rows
+from support import audit, coco_document, easy_dataset, picture, shared, write, yolo_rows
 
-from yoloforge.data.audit import audit
 from yoloforge.data.writing import coco_labels
 from yoloforge.errors import DatasetError
 from yoloforge.evaluation.scoring import score

@@ -3,10 +3,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import CPU, HEADS, PAIRINGS, easy_dataset, ingest, make_job, small_card
+from support import CPU, HEADS, PAIRINGS, audit, easy_dataset, ingest, make_job, small_card
 
 from yoloforge.config import AugmentParams, LossParams
-from yoloforge.data.audit import audit
 from yoloforge.data.store import Split
 from yoloforge.data.writing import write_dataset
 from yoloforge.deploy.detector import Detector

@@ -3,19 +3,23 @@
 from pathlib import Path
 
 from yoloforge import console
-from yoloforge.config import FormatName
+from yoloforge.config import FormatName, Params
 from yoloforge.data.audit import audit
 from yoloforge.data.records import SPLITS
 from yoloforge.data.writing import coco_labels
 from yoloforge.errors import YoloforgeError
 from yoloforge.files import write_json
+from yoloforge.params import assign, parse_assignments, parse_params
 from yoloforge.stages.ingest import show
+
+_SETTINGS = ("data.format", "data.classes", "data.group", "model.resolution")
 
 
 def check(
     path: Path,
     images: Path | None,
     format_name: FormatName | None,
+    assignments: list[str],
     coco: Path | None,
     as_json: bool,
 ) -> None:
@@ -25,7 +29,8 @@ def check(
             raise YoloforgeError(f"--coco {coco} would write into the dataset; use another folder")
         if output.exists() and b'"yoloforge_format"' not in output.read_bytes():
             raise YoloforgeError(f"--coco {coco} would overwrite {output}; use another folder")
-    result = audit(path, images, format_name)
+    params = _params(path, images, format_name, assignments)
+    result = audit(params.data).at(params.model.resolution)
     for split, output in outputs.items():
         write_json(output, coco_labels(result, split), indent=None)
     if as_json:
@@ -37,3 +42,16 @@ def check(
     if coco:
         console.say(f"Wrote the mended labels to {coco}.")
     console.say("The dataset is fit to train on. Next: yoloforge init DIR --data ...")
+
+
+def _params(
+    path: Path, images: Path | None, format_name: FormatName | None, assignments: list[str]
+) -> Params:
+    settings = parse_assignments(assignments)
+    if strays := [key for key in settings if not key.startswith(_SETTINGS)]:
+        raise YoloforgeError(f"--set {strays[0]}: check takes only {', '.join(_SETTINGS)}")
+    document = {
+        "data": {"source": str(path), "images": images and str(images), "format": format_name}
+    }
+    assign(document, settings)
+    return parse_params(document, "--set")

@@ -9,6 +9,7 @@ from yoloforge import console, scaffold
 from yoloforge.config import Params
 from yoloforge.data.audit import Audit, audit
 from yoloforge.data.class_folders import class_folders
+from yoloforge.data.tree import is_archive
 from yoloforge.errors import YoloforgeError, listing
 from yoloforge.params import check_params, parse_assignments, parse_params
 from yoloforge.pretrained.agreement import check_start
@@ -50,12 +51,13 @@ def init(
     source = read_weights(Path(model.weights)).card if model.weights else None
     own = (suggest.for_weights(source) if source else {}) | given
     own = {"model.backbone": None} | own if paper else own
-    dataset = audit(data, images, _draft(own).data.format) if data else None
-    if dataset:
-        show(dataset)
+    here = {key: str(path) for key, path in paths.items() if path}
+    dataset = audit(_draft(own | here).data) if data else None
     settings = _choose(dataset, own, minutes, paper)
 
     params = _checked(settings)
+    if dataset:
+        show(dataset.at(params.model.resolution))
     check_start(params, source)
     if params.pretrain.source:
         class_folders(Path(params.pretrain.source))
@@ -76,7 +78,8 @@ def init(
         console.say(f"Chosen for this project and machine:{listing(chosen, most=len(chosen))}")
 
     scaffold.create_project(folder, scaffold.params_with(settings | located)[0], demo=not data)
-    if data and data.is_dir() and not Path(place := located["data.source"]).is_absolute():
+    place = located.get("data.source", "")
+    if data and (data.is_dir() or is_archive(data)) and not Path(place).is_absolute():
         notes.append(f"To version the dataset or queue experiments: dvc add {shlex.quote(place)}")
     console.say("\n".join([*notes, f"Made {folder}, with its settings in params.yaml. Next:"]))
     console.say(f"  cd {shlex.quote(str(folder))} && dvc repro")

@@ -20,6 +20,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document an
 Images = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The images, if they are not with the labels.")
 ]
+Format = Annotated[
+    FormatName | None, typer.Option("--format", help="Needed only where two formats disagree.")
+]
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="A setting of params.yaml. Values are YAML."),
@@ -34,6 +37,7 @@ def init(
         Path | None, typer.Option(metavar="PATH", help="Your dataset. Without it, the demo.")
     ] = None,
     images: Images = None,
+    format_name: Format = None,
     settings: Settings = None,
     minutes: Annotated[
         float | None, typer.Option(metavar="M", help="Fit the model and its epochs to this time.")
@@ -45,16 +49,16 @@ def init(
     """Make a git and DVC project that is ready for `dvc repro`."""
     from yoloforge.cli import init
 
-    init.init(folder, data, images, settings or [], minutes, paper)
+    chosen = [f"data.format={format_name}"] if format_name else []
+    init.init(folder, data, images, [*(settings or []), *chosen], minutes, paper)
 
 
 @app.command()
 def check(
-    path: Annotated[Path, typer.Argument(help="The dataset's folder, or its label file.")],
+    path: Annotated[Path, typer.Argument(help="The dataset's folder, zip archive or label file.")],
     images: Images = None,
-    format_name: Annotated[
-        FormatName | None, typer.Option("--format", help="Needed only if the folder has several.")
-    ] = None,
+    format_name: Format = None,
+    settings: Settings = None,
     coco: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the labels to DIR/<split>.json.")
     ] = None,
@@ -63,7 +67,7 @@ def check(
     """Read and audit a dataset, as the pipeline would."""
     from yoloforge.cli import check
 
-    check.check(path, images, format_name, coco, as_json)
+    check.check(path, images, format_name, settings or [], coco, as_json)
 
 
 @app.command()

@@ -10,7 +10,7 @@ from typing import Any
 from yoloforge import console
 from yoloforge.config import ExportParams, ModelName
 from yoloforge.conflicts import size_faults
-from yoloforge.data.folder import read_text
+from yoloforge.data.tree import as_text
 from yoloforge.errors import ModelError, ParamsError, few
 from yoloforge.files import replacing
 from yoloforge.models.card import Card
@@ -86,7 +86,7 @@ def import_weights(
 
 
 def _read_names(path: Path, count: int) -> tuple[str, ...]:
-    names = tuple(filter(None, map(str.strip, read_text(path).splitlines())))
+    names = tuple(filter(None, map(str.strip, as_text(path.read_bytes(), path).splitlines())))
     if len(names) != count:
         raise ModelError(
             f"{path}: has {len(names)} names, one to a line, but the model has {count}"

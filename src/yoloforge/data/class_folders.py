@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from yoloforge.data.folder import walk
 from yoloforge.data.images import IMAGE_SUFFIXES
+from yoloforge.data.tree import walk
 from yoloforge.errors import DatasetError
 from yoloforge.files import digest, file_digest
 

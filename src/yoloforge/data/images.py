@@ -1,6 +1,10 @@
 """Decoding images and fitting them to a model's input: one way, for training and for prediction."""
 
 import io
+import struct
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,41 +14,51 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from yoloforge.errors import DatasetError
 
-IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
+IMAGE_SUFFIXES = frozenset(
+    {".avif", ".bmp", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+)
+FORMAT_NAMES = "JPEG, PNG, BMP, TIFF, WebP or AVIF"
 FILL = 114
-"""The grey that pads images."""
+"""The grey that pads images, and that shows where they are transparent."""
 
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP")
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "AVIF")
 _WHITES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 """A 16-bit file often holds a sensor's 12 bits, so white is the least of these that fits."""
-_DECODE_ERRORS = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
+_DECODE_ERRORS = (EOFError, OSError, RuntimeError, SyntaxError, TypeError, ValueError, struct.error)
+
+# Pillow warns of odd metadata, and of images that are large but within its limit.
+warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 class UnreadableImageError(DatasetError):
     """The bytes are not a whole image."""
 
 
-def _load(encoded: bytes, *, coarse: bool) -> tuple[Image.Image, tuple[int, int]]:
-    """The image as stored, and its size, which a coarse decode need not reach."""
+@contextmanager
+def _opened(encoded: bytes) -> Iterator[Image.Image]:
     try:
-        image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
-        size = image.size
-        if coarse:
-            image.draft(None, (1, 1))
-        image.load()
+        yield Image.open(io.BytesIO(encoded), formats=_FORMATS)
     except UnidentifiedImageError:
-        raise UnreadableImageError(f"not an image ({', '.join(_FORMATS)})") from None
+        raise UnreadableImageError(f"not an image ({FORMAT_NAMES})") from None
+    except Image.DecompressionBombError:
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
+        raise UnreadableImageError(f"over the limit of {limit} million pixels") from None
     except _DECODE_ERRORS as error:
         raise UnreadableImageError(f"corrupt image ({error})") from None
-    return image, size
 
 
-def probe(encoded: bytes) -> tuple[tuple[int, int], int]:
-    """Checks that an image decodes. Gives its size as displayed, and its EXIF orientation."""
-    image, (width, height) = _load(encoded, coarse=True)
-    tag = image.getexif().get(ExifTags.Base.Orientation, 1)
-    orientation = tag if tag in range(1, 9) else 1
-    return (height, width) if orientation > 4 else (width, height), orientation
+def glance(encoded: bytes, side: int) -> tuple[tuple[int, int], int, Image.Image]:
+    """Its size as displayed, its EXIF orientation, and the image, for which `side` px will do.
+
+    The whole file is still read, so an image that passes this also decodes.
+    """
+    with _opened(encoded) as image:
+        tag = image.getexif().get(ExifTags.Base.Orientation, 1)
+        orientation = tag if tag in range(1, 9) else 1
+        is_turned = orientation > 4 and image.format != "TIFF"  # whose size Pillow has swapped
+        size = image.size[::-1] if is_turned else image.size
+        image.draft("L", (side, side))
+        return size, orientation, upright_rgb(image)
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
@@ -54,11 +68,15 @@ def upright_rgb(image: Image.Image) -> Image.Image:
         values = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
         white = next((white for white in _WHITES if values.max() <= white), values.max())
         image = Image.fromarray((values / white * 255).round().astype(np.uint8))
-    return image.convert("RGB")
+    elif image.has_transparency_data:
+        behind = Image.new("RGBA", image.size, (FILL, FILL, FILL))
+        image = Image.alpha_composite(behind, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def decode(encoded: bytes) -> Image.Image:
-    return upright_rgb(_load(encoded, coarse=False)[0])
+    with _opened(encoded) as image:
+        return upright_rgb(image)
 
 
 def read_image(path: Path) -> Image.Image:

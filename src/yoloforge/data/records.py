@@ -1,8 +1,13 @@
 """What every reader yields, whatever the format."""
 
+import re
 import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from yoloforge.errors import DatasetError, listing
 
@@ -10,15 +15,24 @@ HELD_OUT = ("val", "test")
 SPLITS = ("train", *HELD_OUT)
 
 Box = tuple[float, float, float, float]
+Size = tuple[int, int]
+Read = Callable[[], bytes]
+"""Gives an image's file, in whichever process calls it."""
 
 
 def class_name(written: object) -> str:
     """One spelling of names that look alike: macOS writes an accent apart from its letter."""
-    return unicodedata.normalize("NFC", str(written).strip())
+    if written is None or not (name := str(written).strip()):
+        raise ValueError("a class has no name")
+    return unicodedata.normalize("NFC", name)
 
 
-@dataclass(frozen=True, slots=True)
-class Label:
+def loosely(name: str) -> str:
+    """The same for names that differ only in case or spacing."""
+    return re.sub(r"(?<=\S)[\s_-]+(?=\S)", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+class Label(NamedTuple):
     name: str
     box: Box
     crowd: bool = False
@@ -26,33 +40,57 @@ class Label:
     area: float | None = None
     """The area of the object's mask, where the source gives one."""
 
+    def __str__(self) -> str:
+        return "the {} box ({:g}, {:g}, {:g}, {:g})".format(self.name, *self.box)
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Record:
+
+class Record(NamedTuple):
     """One image and its labels."""
 
     file: str
     """The image's path, relative to the dataset."""
-    image: Path | bytes
+    read: Read
     labels: tuple[Label, ...]
+    origin: str
+    """The file that the labels came from."""
     split: str | None = None
-    size: tuple[int, int] | None = None
+    size: Size | None = None
     """The width and height that the labels say the image has."""
     relative: bool = False
     """Whether the boxes are fractions of the image's sides, and not pixels."""
     id: int | None = None
 
-    def encoded(self) -> bytes:
-        return self.image if isinstance(self.image, bytes) else self.image.read_bytes()
+
+@dataclass(slots=True)
+class Checked:
+    """An image that decodes, with sound boxes in pixels of the image as displayed."""
+
+    record: Record
+    size: Size
+    sha256: str
+    length: int
+    signature: bytes
+    labels: tuple[Label, ...]
+    leak: str | None = None
+    """An image of an earlier split that this one is too like to count as unseen."""
+
+    @property
+    def file(self) -> str:
+        return self.record.file
 
 
-@dataclass(frozen=True, slots=True)
-class Finding:
+Splits = dict[str, list[Checked]]
+
+
+class Finding(NamedTuple):
     """Something amiss that need not stop the run. The message says what was done about it."""
 
     kind: str
     file: str
     message: str
+    box: Box | None = None
+    other: str | None = None
+    """The second image, where the finding is about a pair."""
 
 
 @dataclass
@@ -62,14 +100,46 @@ class Dataset:
     format: str
     classes: dict[str, int] = field(default_factory=dict)
     """The id of each class that the source declares. Labels may name others."""
+    class_file: str = ""
+    """Where it declares them."""
     records: list[Record] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)
-    """Signs of a misreading. They stop the run, but only once all have been collected."""
+    faults: list[tuple[str, str]] = field(default_factory=list)
+    """Signs of a misreading, by place and cause. They stop the run once all are collected."""
 
-    def note(self, kind: str, file: str, message: str) -> None:
-        self.findings.append(Finding(kind, file, message))
+    def note(
+        self, kind: str, file: str, message: str, box: Box | None = None, other: str | None = None
+    ) -> None:
+        self.findings.append(Finding(kind, file, message, box, other))
+
+    def note_missing(self, image: str, label_file: str) -> None:
+        message = f"labelled in {label_file}, but there is no such image; left out"
+        self.note("missing_image", image, message)
+
+    def note_shapes(self, image: str, kinds: Iterable[str]) -> None:
+        for kind in kinds:
+            self.note("other_shape", image, f"a label of the kind {kind!r} has no box; skipped")
+
+    def fault(self, place: object, cause: str) -> None:
+        self.faults.append((str(place), cause))
+
+    @contextmanager
+    def faults_at(self, place: object) -> Iterator[None]:
+        """Turns a value that is missing or of the wrong kind into a fault, and carries on."""
+        try:
+            yield
+        except KeyError as error:
+            self.fault(place, f"the key {error} is missing")
+        except ValueError as error:
+            self.fault(place, str(error))
+        except (AttributeError, IndexError, OverflowError, TypeError) as error:
+            self.fault(place, f"a value is not of the kind that {self.format} has ({error})")
 
     def stop_on_faults(self, source: Path) -> None:
-        if self.faults:
-            raise DatasetError(f"{source} cannot be read as {self.format}:{listing(self.faults)}")
+        """Shows some faults of every cause, so that a thousand of one do not hide another."""
+        by_cause = defaultdict(list)
+        for place, cause in self.faults:
+            by_cause[re.sub(r"'.*'|[-.\d]+", "", cause)].append(f"{place}: {cause}")
+        if by_cause:
+            lines = "".join(listing(lines, most=5) for lines in list(by_cause.values())[:20])
+            raise DatasetError(f"{source} cannot be read as {self.format}:{lines}")

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from yoloforge.data.audit import Audit, Checked
+from yoloforge.data.audit import Audit
+from yoloforge.data.cores import on_all_cores
+from yoloforge.data.records import Checked, Read
 from yoloforge.data.store import FORMAT, Coco, shard_path, to_xywh
 from yoloforge.errors import DatasetError
 from yoloforge.files import write_json
 
-_SHARD_BYTES = 2**30
+_SHARD_BYTES = 2**28
 
 
 def coco_labels(audit: Audit, split: str) -> Coco:
@@ -24,8 +26,10 @@ def coco_labels(audit: Audit, split: str) -> Coco:
     annotations: list[dict[str, Any]] = []
     for image_id, image in zip(ids, images, strict=True):
         width, height = image.size
-        entry = {"id": image_id, "file_name": image.record.file, "width": width, "height": height}
-        entries.append(entry | {"sha256": image.sha256})
+        entry = {"id": image_id, "file_name": image.file, "width": width, "height": height}
+        entries.append(
+            entry | {"sha256": image.sha256} | ({"leak": image.leak} if image.leak else {})
+        )
         for label in image.labels:
             bbox = to_xywh(label.box)
             annotations.append(
@@ -47,24 +51,38 @@ def coco_labels(audit: Audit, split: str) -> Coco:
 
 
 def write_dataset(audit: Audit, folder: Path) -> None:
+    """The labels are written while other cores copy the images."""
+    shards: dict[Path, list[tuple[str, Read, str]]] = {}
+    places = {split: list(_places(images)) for split, images in audit.splits.items()}
     for split, images in audit.splits.items():
+        shards[shard_path(folder / split, 0)] = []  # DVC does not keep an empty folder
+        for image, place in zip(images, places[split], strict=True):
+            contents = shards.setdefault(shard_path(folder / split, place["shard"]), [])
+            contents.append((image.file, image.record.read, image.sha256))
+    count = sum(map(len, shards.values()))
+    written = on_all_cores(_write_shard, list(shards.items()), "Writing shards", count)
+    for split in audit.splits:
         coco = coco_labels(audit, split)
-        for entry, place in zip(coco["images"], _write_shards(images, folder / split), strict=True):
+        for entry, place in zip(coco["images"], places[split], strict=True):
             entry |= place
         write_json(folder / f"{split}.json", coco, indent=None)
+    list(written)
 
 
-def _write_shards(images: list[Checked], folder: Path) -> Iterator[dict[str, int]]:
-    folder.mkdir(parents=True, exist_ok=True)
+def _places(images: list[Checked]) -> Iterator[dict[str, int]]:
     shard = offset = 0
-    shard_path(folder, shard).write_bytes(b"")  # DVC does not keep an empty folder
     for image in images:
-        encoded = image.record.encoded()
-        if hashlib.sha256(encoded).hexdigest() != image.sha256:
-            raise DatasetError(f"{image.record.file}: changed while it was being read; run again")
-        if offset and offset + len(encoded) > _SHARD_BYTES:
+        if offset and offset + image.length > _SHARD_BYTES:
             shard, offset = shard + 1, 0
-        with shard_path(folder, shard).open("ab" if offset else "wb") as file:
+        yield {"shard": shard, "offset": offset, "length": image.length}
+        offset += image.length
+
+
+def _write_shard(shard: tuple[Path, list[tuple[str, Read, str]]]) -> None:
+    path, contents = shard
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        for name, read, sha256 in contents:
+            if hashlib.sha256(encoded := read()).hexdigest() != sha256:
+                raise DatasetError(f"{name}: changed while it was being read; run again")
             file.write(encoded)
-        yield {"shard": shard, "offset": offset, "length": len(encoded)}
-        offset += len(encoded)

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from yoloforge import console
-from yoloforge.data.folder import walk
 from yoloforge.data.images import IMAGE_SUFFIXES, read_image
+from yoloforge.data.tree import walk
 from yoloforge.deploy.detector import Detector
 from yoloforge.drawing import class_colour, draw_boxes
 from yoloforge.errors import DatasetError

@@ -7,9 +7,9 @@ from pydantic import FiniteFloat, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from yoloforge import console
-from yoloforge.data.formats.coco import load_json
 from yoloforge.data.store import Coco
 from yoloforge.errors import DatasetError, listing
+from yoloforge.files import read_json
 
 T = TypeVar("T")
 
@@ -31,6 +31,7 @@ class _Result(_Entry):
 
 class _Image(TypedDict):
     id: int | str
+    leak: NotRequired[Any]
 
 
 class _Category(TypedDict):
@@ -76,9 +77,11 @@ def read_for_scoring(labels_file: Path, results_file: Path) -> tuple[Coco, list[
 
 def _read(path: Path, kind: type[T], description: str) -> T:
     try:
-        return TypeAdapter(kind).validate_python(load_json(path))
+        return TypeAdapter(kind).validate_python(read_json(path))
     except ValidationError as error:
         faults = [
             f"{'.'.join(map(str, e['loc'])) or 'the file'}: {e['msg']}" for e in error.errors()
         ]
         raise DatasetError(f"{path}: not {description}:{listing(faults, most=5)}") from None
+    except (ValueError, RecursionError) as error:
+        raise DatasetError(f"{path}: not valid JSON ({error})") from None

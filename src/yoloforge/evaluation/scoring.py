@@ -1,6 +1,7 @@
 """COCO scores, from pycocotools, with its traps fenced off."""
 
 import contextlib
+import copy
 import io
 from collections import Counter
 from dataclasses import dataclass
@@ -27,7 +28,8 @@ Scores = dict[str, float | None]
 class Scored:
     scores: Scores
     """The twelve standard scores. Where the standard limit hides objects, also AP at a limit that
-    does not, as `ap_at_<limit>_detections`."""
+    does not, as `ap_at_<limit>_detections`. Where images are marked as leaks, also
+    `ap_without_leaks` and `ap50_without_leaks`."""
     by_class: dict[str, Scores]
     precision_at_50: dict[str, list[float]]
     """For each class that has labels: precision at recall 0, 0.01, ..., 1."""
@@ -55,6 +57,10 @@ def score(labels: Coco, results: list[dict[str, Any]]) -> Scored:
             f"{STANDARD_LIMIT} detections of it; see {name}"
         )
 
+    unseen = [image["id"] for image in labels["images"] if not image.get("leak")]
+    if len(unseen) < len(labels["images"]):
+        scores |= _without_leaks(scorer, unseen)
+
     names = {category["id"]: category["name"] for category in labels["categories"]}
     precision = scorer.eval["precision"][..., 0, -1]  # [IoU, recall, class], at all sizes
     curves = {names[id_]: precision[..., k] for k, id_ in enumerate(scorer.params.catIds)}
@@ -66,6 +72,16 @@ def score(labels: Coco, results: list[dict[str, Any]]) -> Scored:
         },
         warning=warning,
     )
+
+
+def _without_leaks(scorer: COCOeval, unseen: list[Any]) -> Scores:
+    """Each image is matched by itself, so the matches that were made for all of them still hold."""
+    kept, part = set(unseen), copy.copy(scorer)
+    part.evalImgs = [e if e and e["image_id"] in kept else None for e in scorer.evalImgs]
+    with contextlib.redirect_stdout(io.StringIO()):
+        part.accumulate()
+    precision = part.eval["precision"][..., 0, -1]
+    return {"ap_without_leaks": _mean(precision), "ap50_without_leaks": _mean(precision[0])}
 
 
 def _index(labels: Coco, entries: list[dict[str, Any]]) -> COCO:

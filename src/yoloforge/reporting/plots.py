@@ -1,15 +1,18 @@
-"""Figures, as PNG bytes."""
+"""Figures, as PNG bytes, and pictures as a page holds them."""
 
+import base64
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, ScalarFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from numpy.typing import NDArray
+from PIL import Image
 
 STYLE = matplotlib.rc_context(
     {
@@ -30,6 +33,23 @@ def png(figure: Figure) -> bytes:
     encoded = io.BytesIO()
     figure.savefig(encoded, format="png", dpi=130)
     return encoded.getvalue()
+
+
+def data_url(kind: str, encoded: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(encoded).decode()}"
+
+
+def picture_url(picture: Image.Image, most_side: int) -> str:
+    encoded = io.BytesIO()
+    picture.thumbnail((most_side, most_side))
+    picture.save(encoded, "JPEG", quality=82)
+    return data_url("jpeg", encoded.getvalue())
+
+
+def log_scale(axis: Axis) -> None:
+    """Ticks at 1, 2 and 5 times the powers of ten, as plain numbers."""
+    axis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+    axis.set_major_formatter("{x:,.8g}")
 
 
 @STYLE
@@ -55,8 +75,7 @@ def anchors_plot(sizes_wh: NDArray[np.float64], document: Mapping[str, Any]) -> 
     axes.set(xscale="log", yscale="log", xlabel=f"width ({unit})", ylabel="height")
     axes.set_title("Anchors and box sizes")
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=ScalarFormatter())
-        axis.set_minor_formatter(NullFormatter())
+        log_scale(axis)
     figure.legend(loc="outside lower center")
     return png(figure)
 

@@ -1,10 +1,6 @@
 """The HTML report: one file, with its pictures inside it and no script."""
 
-import base64
 import csv
-import io
-from collections import defaultdict
-from importlib.resources import files
 from typing import Any
 
 import jinja2
@@ -14,35 +10,36 @@ from yoloforge.data.store import Split
 from yoloforge.evaluation.verdicts import JudgedImage
 from yoloforge.files import read_json
 from yoloforge.project import Project
-from yoloforge.reporting.plots import training_plot
+from yoloforge.reporting.audit import audit_section
+from yoloforge.reporting.plots import data_url, picture_url, training_plot
 from yoloforge.reporting.search import trials_table
 
 _WORST_IMAGES = 9
-_THUMBNAIL = (640, 640)
+_PICTURE_SIDE = 640
 
 
 def render_report(project: Project) -> str:
-    errors, audit = read_json(project.errors), read_json(project.audit)
+    errors, shape = read_json(project.errors), read_json(project.best_trial)
     settings = read_json(project.run)["params"]
     with project.training_table.open() as file:
         epochs = list(csv.DictReader(file))
-    findings = defaultdict(list)
-    for finding in audit["findings"]:
-        findings[finding["kind"]].append(finding)
 
     pages = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     pages.filters["cell"] = console.cell
-    template = pages.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
-    return template.render(
+    return pages.get_template("report.html").render(
         model=settings["model.name"],
         source=settings["model.weights"] or settings["model.backbone"],
         pretraining=read_json(project.classifier_phases),
         anchor_free=settings["model.anchor_free"],
         anchor_method=read_json(project.anchors)["method"],
         by_side=read_json(project.resolution_metrics),
-        shape=read_json(project.best_trial),
+        shape=shape,
         metrics=read_json(project.metrics),
         class_metrics=read_json(project.class_metrics),
         errors=errors,
@@ -50,15 +47,14 @@ def render_report(project: Project) -> str:
             name: _worst(Split(project.dataset, name), judged["images"])
             for name, judged in errors["splits"].items()
         },
-        audit=audit,
-        findings=findings,
+        audit=audit_section(project, shape["resolution"]),
         search=_search(project) if project.search_summary.exists() else None,
         epochs=len(epochs),
         overflow_boxes=sum(int(epoch["overflow_boxes"]) for epoch in epochs),
         skipped_steps=sum(int(epoch["skipped_steps"]) for epoch in epochs),
-        training_plot=_data_url("png", training_plot(epochs)),
-        anchors_plot=_data_url("png", project.anchors_plot.read_bytes()),
-        batch_picture=_data_url("jpeg", project.batch_picture.read_bytes()),
+        training_plot=data_url("png", training_plot(epochs)),
+        anchors_plot=data_url("png", project.anchors_plot.read_bytes()),
+        batch_picture=data_url("jpeg", project.batch_picture.read_bytes()),
     )
 
 
@@ -66,7 +62,7 @@ def _search(project: Project) -> dict[str, Any]:
     search = read_json(project.search_summary)
     header, rows = trials_table(search)
     plots = (project.front_plot, project.settings_plot)
-    urls = [_data_url("png", plot.read_bytes()) for plot in plots]
+    urls = [data_url("png", plot.read_bytes()) for plot in plots]
     return search | {"header": header, "rows": rows, "plots": urls}
 
 
@@ -74,13 +70,6 @@ def _worst(split: Split, judged: list[JudgedImage]) -> list[dict[str, Any]]:
     worst = []
     for image in judged[:_WORST_IMAGES]:
         if image["misses"] or image["false_alarms"]:
-            picture, encoded = split.image(image["index"]), io.BytesIO()
-            size = picture.size
-            picture.thumbnail(_THUMBNAIL)
-            picture.save(encoded, "JPEG", quality=82)
-            worst.append({**image, "size": size, "url": _data_url("jpeg", encoded.getvalue())})
+            url = picture_url(split.image(image["index"]), _PICTURE_SIDE)
+            worst.append({**image, "size": split.size(image["index"]), "url": url})
     return worst
-
-
-def _data_url(kind: str, encoded: bytes) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(encoded).decode()}"

@@ -7,10 +7,9 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
 
 from yoloforge.console import setting_text
-from yoloforge.reporting.plots import STYLE, png
+from yoloforge.reporting.plots import STYLE, log_scale, png
 
 Search = Mapping[str, Any]
 Row = Mapping[str, Any]
@@ -137,5 +136,4 @@ def _places(axes: Axes, values: list[Any]) -> list[float]:
 
 def _log_scale(axes: Axes) -> None:
     axes.set_xscale("log")
-    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
-    axes.xaxis.set_major_formatter("{x:,.8g}")
+    log_scale(axes.xaxis)

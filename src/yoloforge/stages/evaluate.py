@@ -39,6 +39,10 @@ def run(project: Project) -> None:
 
     columns = ("ap", "ap50", "ap75", "ar100")
     rows = [(name, *(result.scores[c] for c in columns)) for name, result in scored.items()]
+    for name, result in scored.items():
+        if "ap_without_leaks" in result.scores:
+            unseen = (result.scores.get(f"{column}_without_leaks") for column in columns)
+            rows.append((f"{name} without leaks", *unseen))
     for side, splits in by_side.items():
         rows += [(f"{name} at {side} px", *(s[c] for c in columns)) for name, s in splits.items()]
     console.table(["split", *map(str.upper, columns)], rows)

@@ -1,7 +1,6 @@
 """The user's dataset -> COCO labels and shards for each split, and the audit."""
 
 from collections import defaultdict
-from pathlib import Path
 
 from yoloforge import console
 from yoloforge.data.audit import Audit, audit
@@ -12,8 +11,8 @@ from yoloforge.project import Project
 
 
 def run(project: Project) -> None:
-    data = project.params.data
-    result = audit(Path(data.source), Path(data.images) if data.images else None, data.format)
+    params = project.params
+    result = audit(params.data, project.cache).at(params.model.resolution)
     write_dataset(result, project.dataset)
     write_json(project.audit, result.summary())
     show(result)

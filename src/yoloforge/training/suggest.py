@@ -15,7 +15,7 @@ import joblib
 import torch
 
 from yoloforge.config import ModelParams, Params, fitted
-from yoloforge.data.audit import Checked
+from yoloforge.data.records import Checked
 from yoloforge.models.card import Card
 from yoloforge.pretrained.agreement import fixed_settings
 from yoloforge.training.devices import best_device, has_bfloat16

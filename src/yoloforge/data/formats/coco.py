@@ -1,114 +1,110 @@
 """COCO JSON: one file for the dataset or for each split."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 from yoloforge.data.folder import Folder
-from yoloforge.data.records import Dataset, Label, Record, class_name
-from yoloforge.errors import DatasetError
+from yoloforge.data.formats.parsing import declared_size, hull, is_set, json_in, number
+from yoloforge.data.records import Dataset, Label, Record, class_name, loosely
+from yoloforge.data.tree import File
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_")
 
 
-def label_files(folder: Folder) -> list[Path]:
-    def is_coco(path: Path) -> bool:
-        text = path.read_bytes()
-        return b'"images"' in text and b'"annotations"' in text
+def label_files(folder: Folder) -> list[File]:
+    def is_coco(file: File) -> bool:
+        text = file.sniff()
+        return '"images"' in text and '"annotations"' in text and text.lstrip()[0] != "["
 
     files = folder.offered(".json")
-    boxes = [path for path in files if not path.name.lower().startswith(_OTHER_TASKS)]
-    return list(filter(is_coco, boxes or files))
+    others = [file for file in files if file.stem.startswith(_OTHER_TASKS)]
+    boxes = [file for file in files if file not in others]
+    return list(filter(is_coco, boxes)) or list(filter(is_coco, others))
 
 
-def read(folder: Folder, files: list[Path]) -> Dataset:
+def read(folder: Folder, files: list[File]) -> Dataset:
     dataset = Dataset("coco")
-    splits = {path: folder.split_named(path.stem) or folder.split(path) for path in files}
-    for path in sorted(files, key=lambda path: splits[path] != "train"):  # train's ids come first
-        document = load_json(path)
-        try:
-            _read_document(document, path, splits[path], folder, dataset)
-        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
-            dataset.faults.append(f"{path}: not COCO labels ({explain(error)})")
+    for file in sorted(files, key=lambda f: folder.split_of_list(f) != "train"):  # its ids win
+        with dataset.faults_at(file):
+            _read_document(json_in(file, _without_mask), file, folder, dataset)
     return dataset
 
 
-def load_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise DatasetError(f"{path}: not valid JSON ({error})") from None
+def _without_mask(entry: dict[str, Any]) -> dict[str, Any]:
+    """Masks are most of a file, so each is let go as soon as it is parsed."""
+    if entry.get("bbox"):
+        entry.pop("segmentation", None)
+    return entry
 
 
-def explain(error: Exception) -> str:
-    return f"the key {error} is missing" if isinstance(error, KeyError) else str(error)
+def _id(value: object) -> str:
+    """7, 7.0 and "7" are one id."""
+    return str(value).removesuffix(".0")
 
 
-def _read_document(
-    document: Any, path: Path, split: str | None, folder: Folder, dataset: Dataset
-) -> None:
-    names = _read_classes(document, folder.name(path), dataset)
-    labels: dict[str, list[Label]] = {str(image["id"]): [] for image in document["images"]}
+def _read_document(document: Any, file: File, folder: Folder, dataset: Dataset) -> None:
+    names, split = _read_classes(document, file, dataset), folder.split_of_list(file)
+    labels: dict[str, list[Label]] = {_id(image["id"]): [] for image in document["images"]}
     if len(labels) < len(document["images"]):
-        dataset.faults.append(f"{path}: two images have one id; give each its own")
-    for number, entry in enumerate(document["annotations"], 1):
-        try:
+        dataset.fault(file, "two images have one id; give each its own")
+    for index, entry in enumerate(document["annotations"], 1):
+        with dataset.faults_at(f"{file}: annotation number {index}"):
             for key, listed in (("image_id", labels), ("category_id", names)):
-                if str(entry[key]) not in listed:
+                if _id(entry[key]) not in listed:
                     raise ValueError(f"{key} {entry[key]} is not listed in the file")
-            labels[str(entry["image_id"])].append(_label(entry, names[str(entry["category_id"])]))
-        except (KeyError, OverflowError, TypeError, ValueError) as error:
-            dataset.faults.append(f"{path}: annotation number {number}: {explain(error)}")
+            labels[_id(entry["image_id"])].append(_label(entry, names[_id(entry["category_id"])]))
 
-    for entry in document["images"]:
-        image = folder.image_named(entry["file_name"], path, split)
-        if image is None:
-            message = f"listed in {folder.name(path)}, but there is no such image; left out"
-            dataset.note("missing_image", entry["file_name"], message)
-            continue
-        size = _side(entry, "width"), _side(entry, "height")
-        dataset.records.append(
-            Record(
-                file=folder.name(image),
-                image=image,
-                labels=tuple(labels[str(entry["id"])]),
-                split=split or folder.split(image),
-                size=size if all(size) else None,
-                id=entry["id"] if isinstance(entry["id"], int) else None,
+    for index, entry in enumerate(document["images"], 1):
+        with dataset.faults_at(f"{file}: image number {index}"):
+            written, own_id = entry.get("file_name") or entry["coco_url"], entry["id"]
+            if not (image := folder.image_named(written, file, split)):
+                dataset.note_missing(written, file.name)
+                continue
+            dataset.records.append(
+                Record(
+                    image.name,
+                    image.read,
+                    tuple(labels[_id(own_id)]),
+                    origin=file.name,
+                    split=split or folder.split(image),
+                    size=declared_size(entry.get("width"), entry.get("height")),
+                    id=int(own_id) if isinstance(own_id, int | float) else None,
+                )
             )
-        )
-
-
-def _side(image: Any, key: str) -> int:
-    try:
-        return round(float(image.get(key) or 0))
-    except (OverflowError, TypeError, ValueError):
-        raise ValueError(f"the {key} of {image['file_name']} is {image[key]!r}") from None
 
 
 def _label(entry: Any, name: str) -> Label:
-    if len(entry["bbox"]) != 4:
+    polygons = entry.get("segmentation")
+    if polygons and isinstance(polygons, list):  # so it has no bbox
+        box = hull(point for p in polygons for point in zip(p[::2], p[1::2], strict=True))
+    elif isinstance(entry["bbox"], list) and len(entry["bbox"]) == 4:
+        x, y, width, height = (number(value, "a value of bbox") for value in entry["bbox"])
+        box = x, y, x + width, y + height
+    else:
         raise ValueError(f"bbox is {entry['bbox']}, but must be [x, y, width, height]")
-    x, y, width, height = map(float, entry["bbox"])
-    crowd, area = bool(int(entry.get("iscrowd") or 0)), float(entry.get("area") or 0)
-    return Label(name, (x, y, x + width, y + height), crowd, area if area > 0 else None)
+    area = number(entry.get("area") or 0, "area")
+    return Label(name, box, is_set(entry.get("iscrowd")), area if area > 0 else None)
 
 
-def _read_classes(document: Any, file: str, dataset: Dataset) -> dict[str, str]:
+def _read_classes(document: Any, file: File, dataset: Dataset) -> dict[str, str]:
     """Adds a file's classes to the dataset's, by name. Gives the name of each of the file's ids."""
     categories = document["categories"]
-    names = {str(category["id"]): class_name(category["name"]) for category in categories}
+    names = {_id(category["id"]): class_name(category["name"]) for category in categories}
     if len(names) < len(categories):
         raise ValueError("two categories have one id")
-    used = {str(entry.get("category_id")) for entry in document["annotations"]}
-    parents = {category.get("supercategory") for category in categories[1:]}
-    for category in categories:
-        own_id, name = int(category["id"]), names[str(category["id"])]
-        if own_id == 0 and "0" not in used and name in parents:
-            continue  # Roboflow's dummy parent of all the real classes
-        taken = dataset.classes.values()
+    parents = {c.get("supercategory") for c in categories if _id(c["id"]) != "0"}
+    used = {_id(entry.get("category_id")) for entry in document["annotations"]}
+    if "0" in names and "0" not in used and names["0"] in parents:
+        del names["0"]  # Roboflow's dummy parent of all the real classes
+
+    dataset.class_file = dataset.class_file or file.name
+    earlier = {loosely(name): name for name in dataset.classes.keys() - set(names.values())}
+    for key, name in names.items():
+        if name not in dataset.classes and (spelt := earlier.get(loosely(name))):
+            dataset.note("similar_classes", file.name, f"{name!r} is read as {spelt!r}")
+            name = names[key] = spelt
+        own_id, taken = round(number(key, "a category's id")), dataset.classes.values()
         kept_id = dataset.classes.setdefault(name, max(taken) + 1 if own_id in taken else own_id)
         if kept_id != own_id:
-            message = f"the files disagree on ids; class {name!r} is {kept_id}, not {own_id}"
-            dataset.note("class_id", file, message)
+            message = f"class {name!r} has the id {own_id} here, and was given {kept_id}"
+            dataset.note("class_id", file.name, message)
     return names

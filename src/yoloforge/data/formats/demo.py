@@ -5,7 +5,7 @@ colours, so a model must look at outlines, and it makes real errors.
 """
 
 import io
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,9 @@ from PIL import Image, ImageDraw
 
 from yoloforge.data.folder import Folder
 from yoloforge.data.records import SPLITS, Box, Dataset, Label, Record
+from yoloforge.data.tree import File
 from yoloforge.errors import DatasetError
-from yoloforge.yaml_files import read_yaml
+from yoloforge.yaml_files import parse_yaml
 
 _KEY = "yoloforge_demo"
 _SIZES = ((320, 240), (240, 320), (288, 288), (320, 256))
@@ -39,29 +40,31 @@ _OUTLINES = {
 }
 
 
-def label_files(folder: Folder) -> list[Path]:
-    return [path for path in folder.offered(".yaml") if _KEY.encode() in path.read_bytes()]
+def label_files(folder: Folder) -> list[File]:
+    return [file for file in folder.offered(".yaml") if _KEY in file.sniff()]
 
 
-def read(folder: Folder, files: list[Path]) -> Dataset:
+def read(folder: Folder, files: list[File]) -> Dataset:
     seed, counts = _read_recipe(files[0])
-    dataset = Dataset("demo", {name: number for number, name in enumerate(_OUTLINES)})
+    dataset = Dataset(
+        "demo", {name: number for number, name in enumerate(_OUTLINES)}, files[0].name
+    )
     for split, count in counts.items():
         for index in range(count):
             image, labels = _scene(np.random.default_rng([seed, SPLITS.index(split), index]))
-            file = f"{split}/{index:05}.jpg"
-            dataset.records.append(Record(file=file, image=image, labels=labels, split=split))
+            name, drawn = f"{split}/{index:05}.jpg", partial(bytes, image)
+            dataset.records.append(Record(name, drawn, labels, files[0].name, split))
     return dataset
 
 
-def _read_recipe(path: Path) -> tuple[int, dict[str, int]]:
-    match read_yaml(path):
+def _read_recipe(file: File) -> tuple[int, dict[str, int]]:
+    match parse_yaml(file.text(), file):
         case {"yoloforge_demo": 1, "seed": int(seed), "images": dict(counts)} if seed >= 0 and all(
             split in SPLITS and count in range(_MOST_IMAGES + 1) for split, count in counts.items()
         ):
             return seed, {split: int(count) for split, count in counts.items()}
     raise DatasetError(
-        f"{path}: a recipe needs `{_KEY}: 1`, a `seed` of 0 or more, and under `images` "
+        f"{file}: a recipe needs `{_KEY}: 1`, a `seed` of 0 or more, and under `images` "
         f"a count of at most {_MOST_IMAGES:,} for each of {', '.join(SPLITS)}"
     )
 

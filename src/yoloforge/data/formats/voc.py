@@ -1,104 +1,69 @@
 """Pascal VOC: an XML file for each image, and splits in ImageSets/Main or in folder names."""
 
-from pathlib import Path, PurePath
-from xml.etree.ElementTree import Element, ParseError
+import re
+from xml.etree.ElementTree import Element
 
-from defusedxml import ElementTree
-
-from yoloforge.data.folder import Folder, read_text, written_parts
-from yoloforge.data.images import IMAGE_SUFFIXES
-from yoloforge.data.records import Dataset, Label, Record, class_name
+from yoloforge.data.folder import Folder, stem_and_suffix, written_parts
+from yoloforge.data.formats.parsing import declared_size, is_set, number, xml_in
+from yoloforge.data.records import SPLITS, Dataset, Label, Record, class_name
 from yoloforge.data.splits import split_named
+from yoloforge.data.tree import File
+
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def label_files(folder: Folder) -> list[Path]:
+def label_files(folder: Folder) -> list[File]:
     files = folder.offered(".xml")
-    is_voc = any(b"<annotation>" in head or b"<annotation " in head for head in map(_head, files))
-    return files if is_voc else []
+    return files if any(re.search(r"<annotation[\s>]", f.sniff(4096)) for f in files) else []
 
 
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(1024).lower()
-
-
-def read(folder: Folder, files: list[Path]) -> Dataset:
+def read(folder: Folder, files: list[File]) -> Dataset:
     dataset = Dataset("voc")
     listed = _listed_splits(folder, dataset)
-    for path in files:
-        try:
-            root = ElementTree.parse(path).getroot()
-            for element in root.iter():
-                element.tag = element.tag.lower()
+    for file in files:
+        with dataset.faults_at(file):
+            root = xml_in(file)
             if root.tag != "annotation":
-                dataset.note("other_file", folder.name(path), "not a VOC annotation; not read")
+                dataset.note("other_file", file.name, "not a VOC annotation; not read")
                 continue
             labels = tuple(map(_label, root.findall("object")))
-            size = round(_number(root, "size/width", 0)), round(_number(root, "size/height", 0))
-        except (ParseError, LookupError, OverflowError, ValueError) as error:
-            dataset.faults.append(f"{path}: {error}")
-            continue
-
-        split = listed.get(path.stem.lower()) or folder.split(path)
-        # The name inside the file goes stale when images are renamed, so it comes second.
-        written = root.findtext("filename", "")
-        image = folder.image_of(path) or folder.image_named(written, path, split)
-        if image is None:
-            dataset.note("missing_image", folder.name(path), "has no image; left out")
-            continue
-        split = split or folder.split(image)
-        if listed and split is None:
-            dataset.note("unlisted_image", folder.name(image), "in no list of ImageSets; left out")
-            continue
-        dataset.records.append(
-            Record(
-                file=folder.name(image),
-                image=image,
-                labels=labels,
-                split=split,
-                size=size if all(size) else None,
-            )
-        )
+            size = declared_size(_text(root, "size/width"), _text(root, "size/height"))
+            if not (image := folder.image_of(file, _text(root, "filename"))):
+                dataset.note("missing_image", file.name, "has no image; left out")
+                continue
+            split = listed.get(file.stem) or folder.split(file) or folder.split(image)
+            if listed and split is None:
+                dataset.note("unlisted_image", image.name, "in no list of ImageSets; left out")
+                continue
+            dataset.records.append(Record(image.name, image.read, labels, file.name, split, size))
     return dataset
 
 
+def _text(element: Element, tag: str) -> str:
+    return element.findtext(tag, "").strip()
+
+
 def _label(element: Element) -> Label:
-    name = class_name(element.findtext("name", ""))
-    if not name:
-        raise ValueError("an <object> has no <name>")
-    x1, y1, x2, y2 = (_number(element, f"bndbox/{t}") for t in ("xmin", "ymin", "xmax", "ymax"))
-    difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
+    x1, y1, x2, y2 = (number(_text(element, f"bndbox/{tag}"), f"<{tag}>") for tag in _CORNERS)
+    name, difficult = class_name(_text(element, "name")), is_set(_text(element, "difficult"))
     return Label(name, (x1, y1, x2, y2), crowd=difficult)
 
 
-def _number(element: Element, tag: str, default: float | None = None) -> float:
-    text = element.findtext(tag, "").strip()
-    if not text and default is not None:
-        return default
-    try:
-        return float(text.replace(",", "."))
-    except ValueError:
-        raise ValueError(f"<{tag}> is {text!r}, but must be a number") from None
-
-
 def _listed_splits(folder: Folder, dataset: Dataset) -> dict[str, str]:
-    """The split of each stem in ImageSets. Where lists overlap, the held-out split wins."""
-    lists = [
-        path
-        for path in folder.with_suffix(".txt")
-        if path.parent.name.lower() in ("main", "imagesets")
-        and path.stem.isalpha()  # not a class's own list, such as cat_train.txt
-        and split_named(path.stem)
-    ]
-    stems = {path.stem.lower() for path in folder.with_suffix(".xml")}
+    """The split of each stem in its lists. Where they overlap, the held-out split wins."""
+    # A class has lists of its own, such as cat_train.txt, and so have VOC's other tasks.
+    lists = [f for f in folder.with_suffix(".txt") if f.stem.isalpha() and split_named(f.stem)]
+    lists = [file for file in lists if "main" in file.folders] or lists
+    stems = {file.stem for file in folder.with_suffix(".xml")}
     listed = {}
-    for split in ("train", "val", "test"):
-        for path in (path for path in lists if split_named(path.stem) == split):
-            for parts in filter(None, map(written_parts, read_text(path).splitlines())):
-                entry = PurePath(parts[-1])
-                stem = entry.stem if entry.suffix in {*IMAGE_SUFFIXES, ".xml"} else entry.name
-                if stem not in stems and stem not in listed:
-                    message = f"listed in {folder.name(path)}, but has no XML file; left out"
-                    dataset.note("missing_label_file", stem, message)
-                listed[stem] = split
+    for split in SPLITS:
+        for file in (file for file in lists if split_named(file.stem) == split):
+            for parts in filter(None, map(written_parts, file.text().splitlines())):
+                stem = stem_and_suffix(parts[-1].removesuffix(".xml"))[0]
+                stem = stem if stem in stems else stem.partition(" ")[0]  # as in `000005 -1`
+                if stem in stems:
+                    listed[stem] = split
+                else:
+                    message = f"listed in {file.name}, but has no XML file; left out"
+                    dataset.note("missing_label_file", parts[-1], message)
     return listed

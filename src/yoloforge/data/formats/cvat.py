@@ -1,0 +1,90 @@
+"""CVAT XML, for images or for a video's frames: one file for a task or a project."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from xml.etree.ElementTree import Element
+
+from yoloforge.data.folder import Folder
+from yoloforge.data.formats import parsing
+from yoloforge.data.formats.parsing import declared_size, is_set, number, xml_in
+from yoloforge.data.records import Box, Dataset, Label, Record, class_name
+from yoloforge.data.splits import split_named
+from yoloforge.data.tree import File
+
+
+def label_files(folder: Folder) -> list[File]:
+    return [f for f in folder.offered(".xml") if re.search(r"<annotations[\s>]", f.sniff(4096))]
+
+
+def read(folder: Folder, files: list[File]) -> Dataset:
+    dataset = Dataset("cvat", class_file=files[0].name)
+    for file in files:
+        with dataset.faults_at(file):
+            root = xml_in(file)
+            for label in root.iterfind("meta/*/labels/label"):
+                if label.findtext("type") != "tag" and not label.findtext("parent"):
+                    name = class_name(label.findtext("name"))
+                    dataset.classes.setdefault(name, len(dataset.classes) + 1)
+            for entry in _frames(root) if root.findall("track") else root.iterfind("image"):
+                with dataset.faults_at(f"{file}: {entry.get('name')}"):
+                    _read_image(entry, file, folder, dataset)
+    return dataset
+
+
+def _read_image(entry: Element, file: File, folder: Folder, dataset: Dataset) -> None:
+    written = entry.attrib["name"]
+    split = split_named(entry.get("subset", "")) or folder.split_of_list(file)
+    if not (image := folder.image_named(f"{entry.get('subset', '')}/{written}", file, split)):
+        dataset.note_missing(written, file.name)
+        return
+    boxes = [(shape, _box(shape)) for shape in entry if shape.tag != "tag"]
+    dataset.note_shapes(image.name, (shape.tag for shape, box in boxes if not box))
+    labels = tuple(
+        Label(class_name(shape.get("label")), box, _is_crowd(shape)) for shape, box in boxes if box
+    )
+    size = declared_size(entry.get("width"), entry.get("height"))
+    split = split or folder.split(image)
+    dataset.records.append(Record(image.name, image.read, labels, file.name, split, size))
+
+
+def _frames(root: Element) -> Iterator[Element]:
+    """A video's tracks, regrouped as the images that CVAT exports with them."""
+    if root.find("meta/project") is not None:
+        raise ValueError("holds the tracks of several videos; export it as `CVAT for images`")
+    shapes = defaultdict(list)
+    for track in root.iterfind("track"):
+        for shape in track:
+            shape.set("label", track.get("label", ""))
+            if not is_set(shape.get("outside")):
+                shapes[round(number(shape.get("frame"), "frame"))].append(shape)
+    size = {side: root.findtext(f".//original_size/{side}", "") for side in ("width", "height")}
+    for frame in sorted(shapes):
+        image = Element("image", size, name=f"frame_{frame:06}")
+        image.extend(shapes[frame])
+        yield image
+
+
+def _box(shape: Element) -> Box | None:
+    def values(*names: str) -> Iterator[float]:
+        return (number(shape.get(name), name) for name in names)
+
+    degrees = number(shape.get("rotation", 0), "rotation")
+    match shape.tag:
+        case "box":
+            x1, y1, x2, y2 = values("xtl", "ytl", "xbr", "ybr")
+            return parsing.turned_box((x1, y1, x2, y2), ((x1 + x2) / 2, (y1 + y2) / 2), degrees)
+        case "ellipse":
+            x, y, across, down = values("cx", "cy", "rx", "ry")
+            return parsing.ellipse_box((x, y), (across, down), degrees)
+        case "mask":
+            x, y, width, height = values("left", "top", "width", "height")
+            return x, y, x + width, y + height
+        case "polygon":
+            return parsing.hull(point.split(",") for point in shape.attrib["points"].split(";"))
+    return None
+
+
+def _is_crowd(shape: Element) -> bool:
+    flags = {flag.get("name", "").lower(): flag.text for flag in shape.iterfind("attribute")}
+    return any(is_set(flags.get(name)) for name in parsing.CROWD_FLAGS)

@@ -1,0 +1,154 @@
+"""A YOLO dataset's class names and splits: from a YAML file, Darknet's .data file, or lists."""
+
+import re
+from typing import Any, NamedTuple
+
+from yoloforge.data.folder import Folder, stem_and_suffix, written_parts
+from yoloforge.data.records import SPLITS, Dataset, class_name
+from yoloforge.data.splits import split_named
+from yoloforge.data.tree import File, folded
+from yoloforge.errors import DatasetError
+from yoloforge.yaml_files import parse_yaml
+
+_NAME_LIST = re.compile(r"_?(predefined_)?(classes|labels|names|class_names|label_list)")
+_TITLE = re.compile(r"(?i)#.+|.+:|(class(es)?|labels?|categor(y|ies))[ _]?(names?|list)?|names?")
+_NUMBERED = re.compile(r"(\d+)(?:\s*[:,;=]\s*|\s+)(.+)")
+
+
+def is_name_list(file: File) -> bool:
+    is_text_list = file.suffix == ".txt" and bool(_NAME_LIST.fullmatch(file.stem))
+    return is_text_list or file.suffix in (".names", ".labels")
+
+
+class Config(NamedTuple):
+    file: File | None
+    values: dict[str, Any]
+    """By lower-case key."""
+
+
+def read_config(folder: Folder) -> Config:
+    configs = []
+    for file in folder.offered(".yaml", ".yml"):
+        if "names" in file.sniff() and isinstance(found := parse_yaml(file.text(), file), dict):
+            values = {str(key).lower(): value for key, value in found.items()}
+            configs += [Config(file, values)] if "names" in values else []
+    for file in [] if configs else folder.offered(".data"):
+        if lines := re.findall(r"(?m)^\s*(train|valid|test|classes)\s*=(.*)", file.sniff(4096)):
+            configs.append(Config(file, {k.replace("classes", "nc"): v.strip() for k, v in lines}))
+    if any(config.values != configs[0].values for config in configs):
+        choices = " and ".join(str(config.file) for config in configs)
+        raise DatasetError(f"{choices} describe different datasets; give one as the source")
+    return configs[0] if configs else Config(None, {})
+
+
+def read_names(config: Config, folder: Folder, dataset: Dataset) -> dict[int, str]:
+    """Also declares them as the dataset's classes."""
+    file, names = config.file, config.values.get("names")
+    if not file or names is None:
+        file, names = _name_list(folder, dataset)
+    by_key = dict(enumerate(names)) if isinstance(names, list) else names
+    pairs = [(str(key), name) for key, name in by_key.items()] if isinstance(by_key, dict) else []
+    if not pairs or not all(key.isdecimal() and _is_name(name) for key, name in pairs):
+        raise DatasetError(f"{file}: must list the names of the classes, one for each number")
+    by_id, dataset.class_file = {int(key): class_name(name) for key, name in pairs}, file.name
+    if (count := str(config.values.get("nc"))).isdecimal() and int(count) != len(by_id):
+        cause = f"counts {count} classes, but {file.name} names {len(by_id)}; mend one of them"
+        dataset.fault(config.file, cause)
+    for number, name in by_id.items():
+        if (first := dataset.classes.setdefault(name, number)) != number:
+            message = f"classes {first} and {number} are both {name!r}; merged"
+            dataset.note("similar_classes", file.name, message)
+    return by_id
+
+
+def _is_name(value: object) -> bool:
+    return not isinstance(value, list | dict | None) and bool(str(value).strip())
+
+
+def _name_list(folder: Folder, dataset: Dataset) -> tuple[File, list[str] | dict[str, str]]:
+    offered = folder.offered(".labels", ".names", ".txt")
+    lists = {
+        tuple(filter(None, (line.strip().strip('",;') for line in f.text().splitlines()))): f
+        for f in list(filter(is_name_list, offered)) or filter(is_name_list, folder.files)
+    }
+    if len(lists) != 1:
+        found = " and ".join(map(str, lists.values())) + " disagree" if lists else "found none"
+        raise DatasetError(
+            f"{folder.source}: YOLO labels need one list of class names ({found}); "
+            "add classes.txt with a name on each line, or data.yaml with `names`"
+        )
+    ((lines, file),) = lists.items()
+    if len(lines) > 1 and _TITLE.fullmatch(lines[0]):
+        if not re.search(r"[#: ]|s$", lines[0]):
+            raise DatasetError(
+                f"{file}: its first line, {lines[0]!r}, could be a title or class 0; "
+                "remove it, or name the classes in data.yaml"
+            )
+        dataset.note("heading_row", file.name, f"line 1, {lines[0][:40]!r}, is no class; skipped")
+        lines = lines[1:]
+    numbered = {match[1]: match[2] for match in map(_NUMBERED.fullmatch, lines) if match}
+    is_numbered = len(numbered) == len(lines) and "0" in numbered
+    return file, numbered if is_numbered else list(lines)
+
+
+def listed_splits(config: Config, folder: Folder, dataset: Dataset) -> dict[File, str]:
+    """The split that the config, or a list such as train.txt, gives each image."""
+    entries = [
+        (split, str(entry))
+        for key, value in config.values.items()
+        if (split := split_named(key)) and value
+        for entry in (value if isinstance(value, list) else [value])
+    ]
+    configured = {split for split, _ in entries}
+    entries += [
+        (split, file.name)
+        for file in folder.with_suffix(".txt")
+        if not folder.has_image_for(file)
+        and (split := folder.split_named(file.stem))
+        and split not in configured
+        and any(stem_and_suffix(line.strip())[1] for line in file.sniff(4096).splitlines())
+    ]
+    listed: dict[File, str] = {}
+    for split, entry in sorted(entries, key=lambda pair: SPLITS.index(pair[0])):
+        images = _images_in(entry, split, folder, dataset)
+        others = set(listed.values()) - {split}
+        if not images:
+            message = f"is given as {split}, but has no images here; passed over"
+            dataset.note("missing_folder", entry, message)
+        elif others - {listed[image] for image in listed.keys() - images}:  # it would empty one
+            message = f"{split} repeats images of another split; a {split} split is made instead"
+            dataset.note("repeated_split", entry, message)
+        else:
+            for image in images:
+                if (earlier := listed.setdefault(image, split)) != split:
+                    message = f"is listed in {earlier} and in {split}; kept in {split} alone"
+                    dataset.note("repeated_image", image.name, message)
+                    listed[image] = split
+    return listed
+
+
+def _images_in(entry: str, split: str, folder: Folder, dataset: Dataset) -> list[File]:
+    """The images of a folder or a list, found by the longest tail of its path that exists here."""
+    parts = written_parts(entry)
+    is_list = entry.strip().lower().endswith(".txt")
+    files = folder.files if is_list else folder.images
+    names = {file: f"/{folded(file.name)}/" for file in files}
+    found = [] if parts else files  # as in `train: .`
+    for skipped in range(len(parts)):
+        tail = f"/{'/'.join(parts[skipped:])}/"
+        found = [file for file, name in names.items() if name.startswith(tail)]
+        if parts[skipped + 1 :] or split_named(parts[-1].removesuffix(".txt")):
+            found = found or [file for file, name in names.items() if tail in name]
+        elif skipped and set(map(folder.split, found)) - {None, split}:
+            found = []  # `images`, which is all that is left of `valid/images`, holds every split
+        if found:
+            break
+    if not (is_list and found):
+        return found
+    images = []
+    for line in filter(None, (line.strip(' \t",;') for line in found[0].text().splitlines())):
+        if image := folder.image_named(line, found[0], split):
+            images.append(image)
+        else:
+            dataset.note_missing(line, found[0].name)
+    return images

@@ -1,0 +1,143 @@
+"""The files under a folder, or in a zip archive, which is read in place and never unpacked."""
+
+import json
+import os
+import unicodedata
+import zlib
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
+from zipfile import BadZipFile, ZipFile
+
+from yoloforge.errors import DatasetError
+
+Parts = tuple[str, ...]
+
+_HIDDEN = (".", "__MACOSX")
+_PROJECT_OUTPUTS = {"build", "dvc_plots", "mlartifacts", "reports"}
+"""A project may share a folder with its dataset, and must not train on its own plots."""
+_MOST_EXPANSION, _HARMLESS_BYTES = 100, 2**28
+_ZIP_ERRORS = (BadZipFile, EOFError, NotImplementedError, RuntimeError, ValueError, zlib.error)
+
+
+class File(NamedTuple):
+    """Plain strings, since pathlib would take longer than decoding the image."""
+
+    name: str
+    """Relative to the dataset, with slashes."""
+    path: str
+    """On the disk, or in the archive."""
+    archive: str | None
+    stem: str
+    """This and the next two are `folded`."""
+    suffix: str
+    folders: Parts
+    """Innermost first."""
+
+    def __str__(self) -> str:
+        return f"{self.archive}/{self.path}" if self.archive else self.path
+
+    def read(self, most: int = -1) -> bytes:
+        if not self.archive:
+            with open(self.path, "rb") as file:  # noqa: PTH123
+                return file.read(most)
+        try:
+            with _open_archive(self.archive).open(self.path) as member:
+                return member.read(most)
+        except _ZIP_ERRORS as error:
+            raise DatasetError(f"{self}: {error}; unpack the archive, or fetch it again") from None
+
+    def text(self) -> str:
+        return as_text(self.read(), self)
+
+    def sniff(self, most: int = -1) -> str:
+        """Its ASCII characters in lower case, whatever the encoding: enough to tell its format."""
+        return self.read(most).replace(b"\0", b"").decode("ascii", "ignore").lower()
+
+
+def as_text(content: bytes, place: object) -> str:
+    try:
+        return content.decode(json.detect_encoding(content))  # which goes by the byte-order mark
+    except UnicodeDecodeError:
+        raise DatasetError(f"{place}: not UTF-8 text; save it again as UTF-8") from None
+
+
+def folded(name: str) -> str:
+    """One spelling of a file's name, in any letter case and as any system writes its accents."""
+    return unicodedata.normalize("NFC", name).lower()
+
+
+def is_archive(path: Path) -> bool:
+    return path.suffix.lower() == ".zip" and path.is_file()
+
+
+def files_in(root: Path) -> list[File]:
+    """Every file that is not hidden, in a fixed order."""
+    if is_archive(root):
+        return [_file(name, member, str(root)) for name, member in _members(root)]
+    return [
+        _file(prefix + name, f"{folder}/{name}", None)
+        for folder, names in _folders(root)
+        for prefix in ["".join(f"{part}/" for part in folder.relative_to(root).parts)]
+        for name in names
+    ]
+
+
+def walk(root: Path) -> Iterator[Path]:
+    return (folder / name for folder, names in _folders(root) for name in names)
+
+
+def _folders(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Follows links, but not in circles."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        here = Path(folder)
+        if here.is_symlink() and any(here.samefile(parent) for parent in here.parents):
+            subfolders.clear()
+            continue
+        if {"dvc.yaml", "params.yaml"} <= set(names):
+            subfolders[:] = set(subfolders) - _PROJECT_OUTPUTS
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith(_HIDDEN))
+        yield here, sorted(name for name in names if not name.startswith(_HIDDEN))
+
+
+def _file(name: str, path: str, archive: str | None) -> File:
+    *folders, base = folded(name).split("/")
+    stem, suffix = os.path.splitext(base)  # noqa: PTH122
+    return File(name, path, archive, stem, suffix, tuple(reversed(folders)))
+
+
+def _members(path: Path) -> list[tuple[str, str]]:
+    """Each file's name without the one folder that may hold them all, and its full name."""
+    try:
+        entries = _open_archive(str(path)).infolist()
+    except _ZIP_ERRORS as error:
+        raise DatasetError(f"{path}: not a whole zip archive ({error}); fetch it again") from None
+    unpacked = sum(entry.file_size for entry in entries)
+    if unpacked > max(_MOST_EXPANSION * path.stat().st_size, _HARMLESS_BYTES):
+        raise DatasetError(
+            f"{path}: unpacks to {unpacked / 1e9:.1f} GB, over {_MOST_EXPANSION} times its size; "
+            "if you trust it, unpack it and give the folder"
+        )
+    members = {}
+    for name in (entry.filename for entry in entries):
+        inside = PureWindowsPath(name)  # which takes either slash
+        if inside.anchor or ".." in inside.parts:
+            raise DatasetError(f"{path}: {name!r} leads outside the archive; do not trust it")
+        if not name.endswith(("/", "\\")) and not any(p.startswith(_HIDDEN) for p in inside.parts):
+            members[inside.parts] = name
+    wrapped = len({parts[0] for parts in members}) == 1 and min(map(len, members)) > 1
+    return [("/".join(parts[wrapped:]), name) for parts, name in sorted(members.items())]
+
+
+def _open_archive(path: str) -> ZipFile:
+    return _kept_open(path, Path(path).stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=2)
+def _kept_open(path: str, _version: int) -> ZipFile:
+    return ZipFile(path)
