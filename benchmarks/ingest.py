@@ -60,9 +60,11 @@ def measure(work: Path, size: int) -> dict[str, object]:
     scaffold.create_project(project, settings, demo=False)
     os.sync()
 
+    warm(data)
     began = time.perf_counter()
     on_all_cores(decode, [(path,) for path in (data / "images").iterdir()])
     bare = time.perf_counter() - began
+    warm(data)
     ingest = cost(project, sys.executable, "pipeline/ingest.py")
     search_seconds, found, dense_seconds = search(data, project / ".yoloforge/cache")
 
@@ -93,6 +95,12 @@ def measure(work: Path, size: int) -> dict[str, object]:
 
 def on_all_cores(function, arguments: list[tuple]) -> None:
     joblib.Parallel(-1, batch_size=64)((function, each, {}) for each in arguments)
+
+
+def warm(data: Path) -> None:
+    """Both sides then read from memory, and neither gains by going second."""
+    for path in data.glob("*/*"):
+        path.read_bytes()
 
 
 def decode(path: Path) -> None:

@@ -18,6 +18,7 @@ from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
 from yoloforge import console
 from yoloforge.ablation.statistics import difference
+from yoloforge.program import run_program
 
 RANGES = {
     "train.lr": (0.002, 0.1),
@@ -79,5 +80,4 @@ def found(true_ap: Callable, trials: int, random_trials: int, seed: int) -> floa
 
 
 if __name__ == "__main__":
-    with console.plain_errors():
-        main()
+    run_program(main)

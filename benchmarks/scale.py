@@ -28,6 +28,7 @@ from yoloforge.data.writing import write_dataset
 from yoloforge.files import read_json, write_json
 from yoloforge.models.card import Card
 from yoloforge.models.families import FAMILIES, rescaled
+from yoloforge.program import run_program
 from yoloforge.training.decoded import DecodedSplit
 from yoloforge.training.devices import best_device
 from yoloforge.training.job import Job
@@ -127,5 +128,4 @@ def timed(job: Job) -> Run:
 
 
 if __name__ == "__main__":
-    with console.plain_errors():
-        main()
+    run_program(main)

@@ -21,6 +21,7 @@ from yoloforge.cluster.runtime import local_ray
 from yoloforge.cluster.trials import run_round
 from yoloforge.files import file_digest, read_json
 from yoloforge.params import changed
+from yoloforge.program import run_program
 from yoloforge.project import Project
 from yoloforge.space import draws, settings_of
 from yoloforge.training.checkpoint import Checkpoint
@@ -143,5 +144,4 @@ def busy_seconds(project: Path) -> float:
 
 
 if __name__ == "__main__":
-    with console.plain_errors():
-        main()
+    run_program(main)

@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 import yoloforge
 from yoloforge import console
 from yoloforge.files import digest, file_digest, read_json, write_json
+from yoloforge.program import run_program
 from yoloforge.training.devices import best_device
 
 OURS = "yoloforge"
@@ -99,5 +100,4 @@ def plot(by_dataset: dict[str, list[Result]]) -> Figure:
 
 
 if __name__ == "__main__":
-    with console.plain_errors():
-        main()
+    run_program(main)

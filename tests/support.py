@@ -5,19 +5,24 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
 from torch import nn
+from typer.testing import CliRunner
 
+from yoloforge.cli.main import app
 from yoloforge.config import ASSIGNERS_OF, DataParams, Design, TrainParams
 from yoloforge.data import audit as auditing
 from yoloforge.data.store import Split
 from yoloforge.data.writing import write_dataset
+from yoloforge.errors import YoloforgeError
 from yoloforge.models.card import Card
 from yoloforge.models.families import FAMILIES, rescaled
 from yoloforge.models.head import Implicit
@@ -54,6 +59,17 @@ def run(*command, cwd=None, ok=True, env=None):
     )
     assert (done.returncode == 0) == ok, done.stdout + done.stderr
     return done
+
+
+def yoloforge(*arguments, cwd=".", ok=True):
+    """As `run`, but in this process, which saves the seconds that PyTorch takes to load."""
+    with chdir(cwd):
+        done = CliRunner().invoke(app, list(map(str, arguments)))
+    if not (done.exception is None or isinstance(done.exception, YoloforgeError | SystemExit)):
+        raise done.exception
+    stderr = done.stderr + str(done.exception or "")
+    assert (done.exit_code == 0) == ok, done.stdout + stderr
+    return SimpleNamespace(stdout=done.stdout, stderr=stderr)
 
 
 def write(path, text):

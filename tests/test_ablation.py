@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from scipy import stats
-from support import easy_dataset, load, run, runs_of, small_card, write
+from support import easy_dataset, load, run, runs_of, small_card, write, yoloforge
 
 from yoloforge.ablation.plan import Variant, read_plan
 from yoloforge.ablation.results import Outcome, summary
@@ -72,7 +72,7 @@ def test_variants_are_trained_compared_and_logged(tmp_path):
         "train.augment={mosaic: 0, mixup: 0, zoom: 0}",
         "evaluate.resolutions=[96]",
     )
-    run("yoloforge", "init", project, "--data", data, *(f"--set={s}" for s in settings))
+    yoloforge("init", project, "--data", data, *(f"--set={s}" for s in settings))
     variants = {
         "$^$ stuck": {"train.lr": 1e-9, "train.epochs": 2, "pretrain.epochs": 1},
         "twin": {"model.partial_aux": False},  # which changes nothing without E-ELAN

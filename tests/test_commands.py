@@ -4,20 +4,23 @@ import tomllib
 
 import pytest
 from pycocotools.coco import COCO
-from support import REPOSITORY, coco_document, easy_dataset, run, shared, write
+from support import REPOSITORY, coco_document, easy_dataset, run, shared, write, yoloforge
 
 from yoloforge.params import load_params
 from yoloforge.scaffold import template_files
 
 
 def json_of(*arguments):
-    return json.loads(run("yoloforge", *arguments, "--json").stdout)
+    return json.loads(yoloforge(*arguments, "--json").stdout)
 
 
-def failure(*arguments, cwd=None):
-    done = run("yoloforge", *arguments, cwd=cwd, ok=False)
-    assert "Traceback" not in done.stderr
-    return done.stderr
+def failure(*arguments, cwd="."):
+    return yoloforge(*arguments, cwd=cwd, ok=False).stderr
+
+
+def test_a_mistake_is_one_line_on_stderr_with_no_traceback(tmp_path):
+    done = run("yoloforge", "check", "nowhere", "--json", cwd=tmp_path, ok=False)
+    assert done.stdout == "" and re.fullmatch(r"Error: nowhere: no such folder.*\n", done.stderr)
 
 
 def test_score_gives_the_twelve_numbers():
@@ -87,11 +90,12 @@ def test_check(tmp_path):
         ("unreadable_image", "images/train/train0.png")
     ]
     assert COCO(tmp_path / "coco/test.json").imgs[1]["file_name"] == "images/test/test0.png"
-    assert "train0.png: not an image" in run("yoloforge", "check", source).stdout
+    assert "train0.png: not an image" in yoloforge("check", source).stdout
+    changed = json_of("check", source, "--set", "data.classes={red: no. 1, green: null}")
+    assert changed["classes"] == ["no. 1"] and changed["splits"]["train"]["boxes"] == 2
     assert "into the dataset" in failure("check", source, "--coco", source)
     write(source / "train.json", "mine")
     assert "would overwrite" in failure("check", source / "classes.txt", "--coco", source)
-    assert "nowhere: no such folder" in failure("check", tmp_path / "nowhere")
 
 
 def test_init_picks_settings_and_commits_them(tmp_path):
@@ -122,7 +126,7 @@ def test_init_fills_the_minutes_and_keeps_left_from_right(tmp_path):
         tmp_path / "data", {"train": 24, "val": 2, "test": 2}, ("Left eye", "right-eye")
     )
     options = "--data", data, "--minutes", 30, "--set", "model.backbone=null"
-    output = run("yoloforge", "init", tmp_path / "project", *options).stdout
+    output = yoloforge("init", tmp_path / "project", *options).stdout
     assert "Flipping is off" in output and re.search(r"after about 2[89] minutes", output)
     train = load_params(tmp_path / "project/params.yaml").train
     assert train.augment.flip == 0 and train.val_every == 2
@@ -133,7 +137,7 @@ def test_init_fills_the_minutes_and_keeps_left_from_right(tmp_path):
 )
 def test_init_writes_a_papers_recipe_under_the_users_settings(tmp_path, name, lr, epochs):
     settings = f"model.name={name}", "train.batch=16", "train.augment.hue=0"
-    run("yoloforge", "init", tmp_path, "--paper", *(f"--set={setting}" for setting in settings))
+    yoloforge("init", tmp_path, "--paper", *(f"--set={setting}" for setting in settings))
     train = load_params(tmp_path / "params.yaml").train
     assert (train.optimiser, train.schedule, train.lr, train.epochs) == ("sgd", name, lr, epochs)
     assert train.augment.hue == 0 == train.augment.plain_ending
@@ -142,14 +146,14 @@ def test_init_writes_a_papers_recipe_under_the_users_settings(tmp_path, name, lr
 def test_init_warns_of_a_run_that_is_mostly_warm_up(tmp_path):
     data = easy_dataset(tmp_path / "data", {"train": 16, "val": 2, "test": 2})
     options = "--paper", "--set=model.name=yolov2", "--set=model.resolution=64", "--data", data
-    done = run("yoloforge", "init", tmp_path / "project", *options, "--set=train.batch=8")
+    done = yoloforge("init", tmp_path / "project", *options, "--set=train.batch=8")
     assert "warms up for 1,000 steps, and the run has only 320" in done.stderr
 
 
 @pytest.mark.parametrize("with_data", [True, False])
 def test_init_fits_its_choices_to_a_named_model(tmp_path, with_data):
     data = ["--data", easy_dataset(tmp_path / "data", {"train": 4})] * with_data
-    run("yoloforge", "init", tmp_path / "project", *data, "--set", "model.name=yolov7-w6")
+    yoloforge("init", tmp_path / "project", *data, "--set", "model.name=yolov7-w6")
     params = load_params(tmp_path / "project/params.yaml")
     assert params.model.backbone is None and params.search.max_gflops is None
     assert {side % 64 for side in (params.model.resolution, *params.search.resolution)} == {0}
@@ -174,7 +178,7 @@ def test_a_failed_init_leaves_nothing(tmp_path, arguments, message):
 
 
 def test_a_mistake_stops_the_pipeline_before_any_work(tmp_path):
-    run("yoloforge", "init", tmp_path)
+    yoloforge("init", tmp_path)
     text = (tmp_path / "params.yaml").read_text()
     for old, new, message in (
         ("opset:", "opsett:", "export.opsett"),

@@ -38,6 +38,9 @@ def test_the_template_has_the_default_recipe():
         ("train: {augment: {mosiac: 1}}", r"did you mean train\.augment\.mosaic"),
         ("train: {epochs: many}", r"train\.epochs: is 'many', but should be a valid integer"),
         ("train: {epochs: 0, lr: -1}", r"(?s)train\.epochs: is 0.*train\.lr: is -1"),
+        ("data: {group: '(clip'}", "group is not a regular expression"),
+        ("data: {classes: [cat]}", r"data\.classes: is \['cat'\], but should be \{key: value\}"),
+        ("data: {classes: {cat: ''}}", "write null to leave a class out"),
         ("train: {lr: .nan}", r"train\.lr"),
         ("train: {batch: 9, workers: 2}", r"multiple of train\.workers"),
         ("model: {resolution: 250}", r"model\.resolution: is 250, but should be a multiple of 32"),
@@ -103,6 +106,10 @@ def test_params_as_people_type_them(tmp_path):
     params = load_params(write(tmp_path / "params.yaml", text))
     assert (params.train.lr, params.train.epochs, params.model.aux) == (0.001, 5, True)
     assert params.data.source == "2024"
+
+
+def test_a_class_name_with_a_dot_is_no_section():
+    assert parse_assignments(["data={classes: {no. 1: a}}"]) == {"data.classes": {"no. 1": "a"}}
 
 
 def test_a_section_that_is_set_twice_keeps_both():

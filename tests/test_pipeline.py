@@ -14,6 +14,7 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
+from PIL import Image
 from support import (
     ENVIRONMENT,
     REPOSITORY,
@@ -25,6 +26,7 @@ from support import (
     runs_of,
     stale,
     write,
+    yoloforge,
 )
 
 from yoloforge import Detector
@@ -43,8 +45,11 @@ SETTINGS = {
 
 def new_project(folder):
     easy_dataset(folder / "photos", {"train": 24, "val": 6, "test": 6}, CLASSES)
+    with Image.open(folder / "photos/images/train/train5.png") as image:  # a leak
+        image.point(lambda value: 0.8 * value).save(folder / "photos/images/test/test5.png")
+    shutil.copy(folder / "photos/labels/train/train5.txt", folder / "photos/labels/test/test5.txt")
     settings = [part for key, value in SETTINGS.items() for part in ("--set", f"{key}={value}")]
-    run("yoloforge", "init", folder, "--data", folder / "photos", *settings)
+    yoloforge("init", folder, "--data", folder / "photos", *settings)
     return folder
 
 
@@ -101,11 +106,14 @@ def test_the_winner_is_trained_exported_and_scored(project):
 
     metrics = load(project / "reports/metrics.json")
     assert metrics["test"]["ap50"] > 0.5
+    assert metrics["test"].keys() - metrics["val"].keys() == {
+        "ap_without_leaks",
+        "ap50_without_leaks",
+    }
     for split in ("val", "test"):
         files = f"build/dataset/{split}.json", f"reports/predictions/{split}.json"
         assert (
-            json.loads(run("yoloforge", "score", *files, "--json", cwd=project).stdout)
-            == metrics[split]
+            json.loads(yoloforge("score", *files, "--json", cwd=project).stdout) == metrics[split]
         )
     curve = csv.DictReader((project / "reports/validation.csv").read_text().splitlines())
     assert max(float(row["val_ap"]) for row in curve) == pytest.approx(
@@ -118,6 +126,7 @@ def test_every_box_has_a_verdict_and_class_names_stay_text(project):
         assert judged["hits"] + judged["misses"] == 12
     page = (project / "reports/report.html").read_text()
     assert "Pareto front" in page and "failed: epoch" in page
+    assert "test without leaks" in page and "nearly identical to images/train/train5.png" in page
     assert "<script" not in page and "&lt;script&gt;" in page
     assert f"{load(project / 'reports/metrics.json')['test']['ap']:.3f}" in page
     assert {link[:5] for link in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
@@ -215,7 +224,7 @@ def test_case_26_code_changes_are_seen_and_false_ones_are_not(copy, tmp_path, ch
 
 def test_adopting_the_winner_keeps_its_weights_and_its_run_without_training(copy):
     trained = [path.read_bytes() for path in sorted((copy / "build/train").iterdir())]
-    run("yoloforge", "adopt", cwd=copy)
+    yoloforge("adopt", cwd=copy)
     output = run("dvc", "repro", "train", cwd=copy).stdout
     assert "Search is off" in output and "taken from the cache" in output
     assert [path.read_bytes() for path in sorted((copy / "build/train").iterdir())] == trained

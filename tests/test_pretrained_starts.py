@@ -7,7 +7,18 @@ import zipfile
 import pytest
 import timm
 import torch
-from support import easy_dataset, load, repro, require, run, runs_of, shared, stale, write
+from support import (
+    easy_dataset,
+    load,
+    repro,
+    require,
+    run,
+    runs_of,
+    shared,
+    stale,
+    write,
+    yoloforge,
+)
 from torchvision.transforms import Normalize
 
 from yoloforge.config import ModelParams
@@ -22,7 +33,7 @@ RESNET = "resnet18.a1_in1k"
 
 def init(project, data, *settings, **options):
     arguments = (f"--set={setting}" for setting in settings)
-    return run("yoloforge", "init", project, "--data", data, *arguments, **options)
+    return yoloforge("init", project, "--data", data, *arguments, **options)
 
 
 def downloaded(name):

@@ -1,17 +1,13 @@
 """What a person sees: results on stdout, and progress, warnings and errors on stderr."""
 
 import json
-import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import TypeVar
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
-
-from yoloforge.errors import YoloforgeError
 
 T = TypeVar("T")
 
@@ -32,6 +28,10 @@ def emit_json(document: object) -> None:
 
 def warn(text: str) -> None:
     _err.print(f"Warning: {text}", style="yellow")
+
+
+def complain(text: str) -> None:
+    _err.print(text, style="red")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -98,16 +98,3 @@ def track(items: Iterable[T], title: str, total: int | None) -> Iterator[T]:
         for done, item in enumerate(items, 1):
             yield item
             meter.show(done)
-
-
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """Ends the program with a message, not a traceback, on a failure that the user can mend."""
-    try:
-        yield
-    except (YoloforgeError, OSError) as error:
-        _err.print(f"Error: {error}", style="red")
-        sys.exit(1)
-    except KeyboardInterrupt:
-        _err.print("Interrupted.")
-        sys.exit(130)

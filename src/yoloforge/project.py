@@ -31,7 +31,7 @@ class Project:
         self.anchors_plot = reports / "anchors.png"
         self.best_trial = build / "search/best.json"
         self.search_summary = build / "search/summary.json"
-        self.adopted_search = Path("search.json")
+        self.adopted_search = Path("adopted_search.json")
         self.front_plot = build / "search/front.png"
         self.settings_plot = build / "search/settings.png"
         self.search_table = reports / "search.csv"

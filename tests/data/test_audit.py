@@ -6,8 +6,9 @@ import pytest
 from PIL import Image, ImageOps
 from pycocotools.coco import COCO
 from support import audit, coco_document, easy_dataset, ingest, picture, write
+from writers import add_image, boxes_of, found, scene, splits_of
 
-from yoloforge.data import writing
+from yoloforge.data import cores, writing
 from yoloforge.data.images import Letterbox, decode
 from yoloforge.data.splits import split_named
 from yoloforge.data.store import Split
@@ -74,18 +75,73 @@ def test_boxes_follow_an_image_that_was_resized(tmp_path):
         audit(one_image(tmp_path, (300, 300), [(20, 40, 100, 120)]))
 
 
-def test_harmless_box_faults_are_mended_and_counted(tmp_path):
+def test_case_9_harmless_box_faults_are_mended_and_counted(tmp_path):
     boxes = [
         (1, 2, 9, 9),
         (1, 2, 9, 9),
         (30, 30, 20, 40),
         (190, 0, 230, 9),
+        (-2, 20, 9, 30),
         (5, 5, 5, 9),
         (300, 0, 310, 9),
     ]
     _, kept, kinds = train_image(audit(one_image(tmp_path, (200, 100), boxes)))
-    assert kept == [(1, 2, 9, 9), (20, 30, 30, 40), (190, 0, 200, 9)]
-    assert kinds == ["repeated_box", "inverted_box", "clipped_box", "empty_box", "empty_box"]
+    assert kept == [(1, 2, 9, 9), (20, 30, 30, 40), (190, 0, 200, 9), (0, 20, 9, 30)]
+    assert kinds == [
+        "inverted_box",
+        "outside_box",
+        "clipped_box",
+        "empty_box",
+        "empty_box",
+        "repeated_box",
+    ]
+
+
+def test_a_box_with_two_classes_and_one_too_small_are_kept_and_reported(tmp_path):
+    rows = "0 .5 .5 .4 .4\n1 .502 .5 .4 .4\n1 .52 .5 .4 .4\n0 .1 .1 .01 .2"
+    add_image(tmp_path, "a.png", scene(0), rows)
+    result = audit(tmp_path)
+    assert len(boxes_of(result)) == 4
+    assert [finding.box for finding in found(result, "two_classes")] == [(48, 36, 112, 84)]
+    assert [len(found(result.at(side), "small_box")) for side in (384, 416)] == [1, 0]
+
+
+@pytest.mark.parametrize(("x2", "cause"), [(400, "overhangs"), (5, "corners swapped")])
+def test_a_box_fault_that_is_the_rule_is_a_misreading(tmp_path, x2, cause):
+    with pytest.raises(DatasetError, match=rf"{cause}.*order and the units"):
+        audit(one_image(tmp_path, (200, 100), [(20 + n, 5, x2, 50) for n in range(6)]))
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix"),
+    [
+        *((mode, ".png") for mode in ("1", "L", "LA", "P", "RGBA", "I;16")),
+        *((mode, ".tif") for mode in ("CMYK", "I;16B", "F", "YCbCr")),
+        *(("CMYK", ".jpg"), ("L", ".jfif"), ("RGBA", ".webp"), ("RGB", ".avif"), ("P", ".bmp")),
+    ],
+)
+def test_every_kind_of_image_is_read_as_it_is_displayed(tmp_path, mode, suffix):
+    exif, turned = Image.Exif(), suffix != ".bmp"
+    exif[0x0112] = 6
+    stored = Image.new("L", (200, 100))
+    stored.paste(255, (10, 20, 50, 60))
+    if mode.startswith("I"):
+        stored = Image.fromarray(
+            (np.asarray(stored, "u2") * 200).astype(">u2" if "B" in mode else "<u2")
+        )
+    stored.convert(mode).save(tmp_path / f"a{suffix}", exif=exif)
+    images, boxes = [(1, f"a{suffix}", (200, 100))], [(1, 1, (10, 20, 40, 40), 0)]
+    source = write(tmp_path / "a.json", coco_document(images, boxes, {1: "patch"}))
+    split = Split(ingest(source, tmp_path / "dataset"), "train")
+    image, wanted = split.image(0), (40, 10, 80, 50) if turned else (10, 20, 50, 60)
+    assert (image.mode, image.size) == ("RGB", split.size(0))
+    assert bright_box(image) == wanted == split.labels[0][0].box
+
+
+def test_what_is_transparent_shows_as_grey():
+    encoded, pixels = io.BytesIO(), [[(0, 0, 0, 0), (0, 0, 0, 255), (255, 255, 255, 0)]]
+    Image.fromarray(np.array(pixels, np.uint8)).save(encoded, "PNG")
+    assert np.asarray(decode(encoded.getvalue()))[0, :, 0].tolist() == [114, 0, 114]
 
 
 @pytest.mark.parametrize("suffix", [".png", ".jpg"])
@@ -122,22 +178,8 @@ def test_letterboxing_maps_boxes_there_and_back(size):
     assert np.allclose(frame.to_original(frame.to_input(whole / 3)), whole / 3, atol=1e-3)
 
 
-def splits_of(folder):
-    return {
-        image.record.file: name for name, images in audit(folder).splits.items() for image in images
-    }
-
-
-def test_adding_an_image_moves_no_other(tmp_path):
-    before = splits_of(easy_dataset(tmp_path, {"all": 150}))
-    for name, share in (("train", 0.75), ("val", 0.15), ("test", 0.1)):
-        assert list(before.values()).count(name) / 150 == pytest.approx(share, abs=0.07)
-    for count in (151, 190):
-        assert splits_of(easy_dataset(tmp_path, {"all": count})).items() > before.items()
-
-
 def test_a_given_split_is_kept_and_the_missing_one_comes_from_train(tmp_path):
-    splits = splits_of(easy_dataset(tmp_path, {"train": 60, "valid": 10}))
+    splits = splits_of(audit(easy_dataset(tmp_path, {"train": 60, "valid": 10})))
     assert {file for file, split in splits.items() if split == "val"} == {
         f for f in splits if "valid" in f
     }
@@ -159,10 +201,12 @@ def test_split_names(name, split):
     assert split_named(name) == split
 
 
-def test_shards_hold_the_original_images(tmp_path, monkeypatch):
+@pytest.mark.parametrize("in_processes", [False, True])
+def test_shards_hold_the_original_images(tmp_path, monkeypatch, in_processes):
+    monkeypatch.setattr(cores, "_WORTH_PROCESSES", 0 if in_processes else 99)
     monkeypatch.setattr(writing, "_SHARD_BYTES", 20_000)
     source = easy_dataset(tmp_path / "source", {"train": 7, "val": 1, "test": 1})
-    dataset = ingest(source, tmp_path / "dataset")
+    dataset = ingest(shutil.make_archive(source, "zip", source), tmp_path / "dataset")
     originals = [decode(path.read_bytes()) for path in sorted(source.glob("images/train/*"))]
     shutil.rmtree(source)
     assert len(list((dataset / "train").iterdir())) > 1

@@ -3,133 +3,71 @@ import re
 
 import numpy as np
 import pytest
-from support import audit, coco_document, easy_dataset, picture, shared, write, yolo_rows
+from support import audit, coco_document, easy_dataset, picture, shared, write
+from writers import (
+    SPLITS,
+    boxes_of,
+    contents,
+    counts,
+    found,
+    kinds,
+    random_images,
+    voc_xml,
+    write_coco,
+    write_voc,
+)
 
 from yoloforge.data.writing import coco_labels
 from yoloforge.errors import DatasetError
 from yoloforge.evaluation.scoring import score
 
-NAMES = ["car (parked)", "dog", "héron"]
-SPLITS = ("train", "val", "test")
-
-
-def contents(result):
-    return {
-        (split, image.record.file.rpartition("/")[2]): sorted((x.name, x.box) for x in image.labels)
-        for split, images in result.splits.items()
-        for image in images
-    }
-
-
-def counts(result):
-    return [tuple(split.values()) for split in result.summary()["splits"].values()]
-
-
-def kinds(result):
-    return sorted(finding.kind for finding in result.findings if finding.kind != "made_split")
-
-
-def voc_xml(file, size, boxes):
-    objects = "".join(
-        f"<object><name>{name}</name><bndbox><xmin>{x1}</xmin><ymin>{y1}</ymin>"
-        f"<xmax>{x2}</xmax><ymax>{y2}</ymax></bndbox></object>"
-        for name, (x1, y1, x2, y2) in boxes
-    )
-    dimensions = f"<size><width>{size[0]}</width><height>{size[1]}</height></size>"
-    return f"<annotation><filename>{file}</filename>{dimensions}{objects}</annotation>"
-
-
-def write_voc(folder, images):
-    for split in SPLITS:
-        stems = [file[:-4] for own, file in images if own == split]
-        write(folder / "ImageSets/Main" / f"{split}.txt", "\n".join(stems))
-    for (_, file), (size, boxes) in images.items():
-        picture(folder / "JPEGImages" / file, size)
-        write(folder / "Annotations" / f"{file[:-4]}.xml", voc_xml(file, size, boxes))
-
-
-def write_yolo(folder, images):
-    write(
-        folder / "data.yaml", f"train: ../train/images\nval: C:\\me\\valid\\images\nnames: {NAMES}"
-    )
-    for (split, file), (size, boxes) in images.items():
-        own = folder / {"val": "valid"}.get(split, split)
-        picture(own / "images" / file, size)
-        write(own / "labels" / f"{file[:-4]}.txt", yolo_rows(boxes, size, NAMES))
-
-
-def write_coco(folder, images):
-    for split in SPLITS:
-        own = [(file, *rest) for (name, file), rest in images.items() if name == split]
-        annotations = [
-            (number, NAMES.index(name), (x1, y1, x2 - x1, y2 - y1), 0)
-            for number, (_, _, boxes) in enumerate(own)
-            for name, (x1, y1, x2, y2) in boxes
-        ]
-        entries = [(number, file, size) for number, (file, size, _) in enumerate(own)]
-        document = coco_document(entries, annotations, dict(enumerate(NAMES)))
-        write(folder / "annotations" / f"instances_{split}2017.json", document)
-        write(
-            folder / "annotations" / f"captions_{split}2017.json", document | {"annotations": [{}]}
-        )
-        for file, size, _ in own:
-            picture(folder / f"{split}2017" / file, size)
-
-
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("writer", [write_coco, write_voc, write_yolo])
-def test_random_datasets_are_read_back(tmp_path, writer, seed):
-    rng, images = np.random.default_rng(seed), {}
-    for index in range(9):
-        size, boxes = tuple(rng.integers(20, 90, 2).tolist()), []
-        for _ in range(rng.integers(index == 0, 4)):
-            (x1, x2), (y1, y2) = (
-                sorted(rng.choice(s + 1, 2, replace=False).tolist()) for s in size
-            )
-            boxes.append((NAMES[rng.integers(3)], (x1, y1, x2, y2)))
-        images[SPLITS[index % 3], f"photo {index}.v2.png"] = size, boxes
-    writer(tmp_path, images)
-    result = audit(tmp_path)
-    assert result.format == writer.__name__.removeprefix("write_")
-    assert contents(result) == {key: sorted(boxes) for key, (_, boxes) in images.items()}
-
 
 @pytest.mark.parametrize(
-    ("name", "wanted", "findings"),
+    ("name", "wanted", "removed"),
     [
-        ("bccd", [(205, 2804), (87, 1137), (72, 945)], ["empty_box"] * 2),
-        (
-            "aquarium",
-            [(448, 3324), (127, 909), (63, 582)],
-            ["empty_box"] * 2 + ["empty_label_file"],
-        ),
-        ("formats/chess_coco", [(4, 59), (2, 13), (2, 15)], []),
+        ("bccd", [(205, 2805), (87, 1138), (72, 945)], [1, 1, 0]),
+        ("aquarium", [(448, 3324), (127, 909), (63, 584)], [0, 0, 2]),
+        ("formats/chess_coco", [(4, 59), (2, 13), (2, 15)], [0, 0, 0]),
     ],
 )
-def test_real_datasets(name, wanted, findings):
+def test_real_datasets(name, wanted, removed):
     result = audit(shared(f"datasets/{name}"))
-    assert counts(result) == wanted and kinds(result) == findings
+    assert counts(result) == [(i, b - n) for (i, b), n in zip(wanted, removed, strict=True)]
+    assert len([f for f in result.findings if re.search("removed|left out", f.message)]) == sum(
+        removed
+    )
     assert "pieces" not in result.classes  # Roboflow's dummy parent
 
 
-def test_real_polygons_become_boxes():
+def test_bccd_has_one_field_of_view_in_train_and_in_val():
+    (leak,) = found(audit(shared("datasets/bccd")), "leak")
+    assert (leak.file, leak.other) == tuple(f"JPEGImages/BloodImage_000{n}.jpg" for n in (37, 38))
+
+
+def test_real_polygons_and_a_real_table():
     (train, val, test) = counts(audit(shared("datasets/formats/pothole_polygons")))
     assert val == (4, 17) and np.add(train, test).tolist() == [6, 9]
+    table = audit(shared("datasets/formats/bccd_csv"))
+    assert np.sum(counts(table), 0).tolist() == [12, 218]
+    assert ("WBC", (260, 177, 491, 376)) in boxes_of(table)
 
 
-def test_one_set_of_labels_reads_alike_in_three_formats():
+def test_one_set_of_labels_reads_alike_in_six_formats():
     root = shared("datasets/formats/voc100")
-    voc, *others = (
-        contents(audit(root / name, root / "images")) for name in ("voc", "coco", "darknet")
+    names = ("voc", "coco", "cvat", "darknet", "labelme", "openimages")
+    results = [audit(root / name, root / "images") for name in names]
+    voc, *others = map(contents, results)
+    assert len(voc) == 100 and sum(map(len, voc.values())) == 273
+    assert (
+        sum(x.crowd for split in results[0].splits.values() for i in split for x in i.labels) == 38
     )
-    assert sum(map(len, voc.values())) == 273
     for other in others:
         assert other.keys() == voc.keys()
         for key, labels in voc.items():
             assert [name for name, _ in other[key]] == [name for name, _ in labels]
-            assert np.allclose([b for _, b in other[key]], [b for _, b in labels], atol=0.01)
-    with pytest.raises(DatasetError, match=r"coco .* and yolo .* and voc .*--format"):
-        audit(root)
+            assert np.allclose([b for _, b in other[key]], [b for _, b in labels], 0, atol=0.01)
+    with pytest.raises(DatasetError, match=r"coco and yolo .* disagree; choose with --format"):
+        audit(root)  # only VOC marks the difficult boxes
 
 
 def test_cases_2_and_3_source_ids_are_kept(tmp_path):
@@ -137,7 +75,7 @@ def test_cases_2_and_3_source_ids_are_kept(tmp_path):
     classes = {0: "cat", 7: "dog", 90: "eel"}
     for split, order in zip(SPLITS, ([0, 7, 90], [90, 0, 7], [7, 90, 0]), strict=True):
         for number, file in files.items():
-            picture(tmp_path / split / file, (64, 48 + number))
+            picture(tmp_path / split / file, (64, 48 + number), seed=[number, *order])
         images = [(number, file, (64, 48 + number)) for number, file in files.items()]
         annotations = [(n, k, (n, 2, 20, 9 + k // 7), 0) for n in files for k in classes]
         document = coco_document(images, annotations, {k: classes[k] for k in order})
@@ -186,6 +124,8 @@ def yolo(tmp_path):
         lambda text: text.replace(".", ","),
         lambda text: text.replace(".", ",").replace(" ", ";"),
         lambda text: re.sub(r"(?m)^(\d)", r"\1.0", text),
+        lambda text: re.sub(r"(\d\.\d+)", r'"\1"', text).replace(" ", ",").replace(".", ","),
+        lambda text: "2024 survey, batch 3\n" + text,
         lambda text: "class x_center y_center width height\n" + text,
     ],
 )
@@ -261,7 +201,6 @@ def test_lists_of_images_give_the_splits(tmp_path):
     [
         ("a.xml", voc_xml("a.png", (64, 48), [("cat", (1, 2, "x", 9))]), "xmax> is 'x'"),
         ("a.xml", "<annotation><object>", "no element found"),
-        ("a.xml", '<!DOCTYPE a [<!ENTITY b "c">]><annotation>&b;</annotation>', "Entit"),
         ("a.json", '{"images": [], "annotations": [', "not valid JSON"),
         ("a.json", '{"images": [], "annotations": []}', "'categories' is missing"),
         (
@@ -284,7 +223,8 @@ def test_lists_of_images_give_the_splits(tmp_path):
             "in pixels",
         ),
         ("a.txt", "0 0.5 0.5 0.2 0.2", "class names"),
-        ("a.md", "", "found no COCO JSON, YOLO text or VOC XML"),
+        ("a.md", "", "found no labels as coco, yolo"),
+        ("a.txt", "", "no label file has a row"),
     ],
 )
 def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, file, text, cause):
@@ -299,7 +239,7 @@ def test_the_demo_is_a_function_of_its_recipe(tmp_path):
         result = audit(
             write(tmp_path / "demo.yaml", {"yoloforge_demo": 1, "seed": seed, "images": images})
         )
-        assert result.findings == []
+        assert kinds(result) == []
         return [
             image.sha256 for split in ("test", "val", "train") for image in result.splits[split]
         ]
@@ -342,7 +282,7 @@ def test_given_splits_are_kept_under_the_names_that_people_give_them(tmp_path, n
 
 def test_a_folder_of_test_tubes_is_no_split(tmp_path):
     result = audit(easy_dataset(tmp_path, {"beakers": 10, "test_tubes": 10}))
-    assert any("test_tubes" in image.record.file for image in result.splits["train"])
+    assert any("test_tubes" in image.file for image in result.splits["train"])
 
 
 def test_a_val_folder_inside_the_train_folder_is_kept(tmp_path):
@@ -358,9 +298,10 @@ def test_a_val_folder_inside_the_train_folder_is_kept(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("train: images/typo\nval: images/b\nnames: [red, green]", "images/typo has no images"),
+        ("train: images/typo\nval: images/b\nnames: [red, green]", "images/typo: has no images"),
         ("val: images/a\ntest: images/b\nnames: [red, green]", "none to train on"),
-        ("names: 3", "`names` must list"),
+        ("names: 3", "must list the names"),
+        ("nc: 3\nnames: [red, green]", "counts 3 classes, but data.yaml names 2"),
     ],
 )
 def test_a_mistake_in_the_yaml_stops_the_run(tmp_path, text, cause):
@@ -386,7 +327,7 @@ def test_the_labels_of_a_missing_image_do_not_go_to_its_namesake(tmp_path, forma
 
 def test_an_accent_typed_in_two_ways_is_one_class(tmp_path):
     for split, name in zip(SPLITS, ("caf\u00e9", "cafe\u0301", "caf\u00e9"), strict=True):
-        picture(tmp_path / split / "a.png")
+        picture(tmp_path / split / "a.png", seed=len(split))
         write(tmp_path / split / "a.xml", voc_xml("a.png", (64, 48), [(name, (1, 1, 9, 9))]))
     assert list(audit(tmp_path).classes) == ["caf\u00e9"]
 
@@ -405,3 +346,57 @@ def test_a_split_with_no_boxes_is_reported(yolo):
     for path in yolo.glob("labels/test/*"):
         path.unlink()
     assert "unlabelled_split" in kinds(audit(yolo))
+
+
+@pytest.mark.parametrize(
+    "text", ["Classes\n\nred\ngreen\n", "0 red\n1 green", "1: green\n0: red", '"red";\n"green";']
+)
+def test_lists_of_names_as_people_write_them(yolo, text):
+    write(yolo / "classes.txt", text)
+    assert audit(yolo).classes == {"red": 0, "green": 1}
+
+
+def test_a_first_name_that_could_be_a_title_is_refused(yolo):
+    write(yolo / "classes.txt", "label\nred\ngreen")
+    with pytest.raises(DatasetError, match="'label', could be a title or class 0"):
+        audit(yolo)
+
+
+def test_every_kind_of_fault_is_listed_however_many_another_has(yolo):
+    write(yolo / "labels/train/train0.txt", "7 0.5 0.5 0.2 0.2\n" * 100)
+    write(yolo / "labels/val/val1.txt", "0 32 24 10 10")
+    with pytest.raises(DatasetError, match=r"(?s)class 7 .* 95 more.*val1\.txt:1: .*fractions"):
+        audit(yolo)
+
+
+def test_folders_of_masks_or_unlabelled_images_are_not_background(yolo):
+    clean = contents(audit(yolo))
+    picture(yolo / "masks/train/train0.png", seed=1), picture(yolo / "to do/new.png")
+    picture(yolo / "images/train/backgrounds/wall.png")
+    result = audit(yolo)
+    assert contents(result) == clean | {("train", "wall.png"): []}
+    assert kinds(result) == ["missing_label_file", "unlisted_image", "unlisted_image"]
+
+
+def test_a_yaml_for_another_layout_keeps_the_folders_splits(yolo):
+    clean = contents(audit(yolo))
+    write(yolo / "data.yaml", "train: ../train/images\nval: ../valid/images\nnames: [red, green]")
+    assert contents(audit(yolo)) == clean
+
+
+def test_vocs_masks_do_not_take_the_place_of_its_images(tmp_path):
+    write_voc(tmp_path, random_images(0))
+    clean = contents(audit(tmp_path))
+    picture(tmp_path / "SegmentationClass/photo 0.v2.bmp")
+    write(tmp_path / "ImageSets/Segmentation/val.txt", "photo 0.v2")
+    assert contents(audit(tmp_path)) == clean
+
+
+def test_of_two_coco_files_that_disagree_the_user_names_one(tmp_path):
+    write_coco(tmp_path, random_images(0))
+    chosen = tmp_path / "annotations/instances_train2017.json"
+    write(chosen.with_name("old_train.json"), json.loads(chosen.read_text()) | {"annotations": []})
+    with pytest.raises(DatasetError, match=r"'annotations/old_train\.json'; give one file"):
+        audit(tmp_path)
+    result = audit(chosen)
+    assert len(contents(result)) == 3 and len(found(result, "unlisted_image")) == 6

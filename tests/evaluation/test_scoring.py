@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from support import coco_document, small_card
+from support import coco_document, load, shared, small_card
 
 from yoloforge.data.images import Letterbox
 from yoloforge.evaluation.detections import NMS_IOU, select
@@ -127,3 +127,22 @@ def test_suppression_agrees_with_a_plain_loop(seed):
     detections = select(boxes, scores, Letterbox((64, 64), 64), small_card(), 0.3)
     assert np.array_equal(detections.boxes, boxes[[slot for slot, _ in kept]])
     assert detections.labels == [f"class {k}" for _, k in kept]
+
+
+def test_ap_without_leaks_is_that_of_the_other_images_alone():
+    folder = shared("oracles/coco_scoring")
+    labels, results = load(folder / "labels.json"), load(folder / "detections.json")
+    for image in labels["images"][::3]:
+        image["leak"] = "a.jpg"
+    unseen = {image["id"] for image in labels["images"] if "leak" not in image}
+    part = labels | {
+        "images": [image for image in labels["images"] if image["id"] in unseen],
+        "annotations": [entry for entry in labels["annotations"] if entry["image_id"] in unseen],
+    }
+    wanted = score(part, [entry for entry in results if entry["image_id"] in unseen]).scores
+    scores = score(labels, results).scores
+    assert scores["ap"] == 0.504581 != wanted["ap"] and "ap_without_leaks" not in wanted
+    assert (scores["ap_without_leaks"], scores["ap50_without_leaks"]) == (
+        wanted["ap"],
+        wanted["ap50"],
+    )

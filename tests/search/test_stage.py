@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from support import ENVIRONMENT, easy_dataset, load, repro, run, small_card
+from support import ENVIRONMENT, easy_dataset, load, repro, run, small_card, yoloforge
 
 from yoloforge.models.network import Network
 from yoloforge.params import load_params
@@ -37,7 +37,7 @@ def timed(tmp_path_factory):
     """A project in which nothing fitted, with what it said and the latencies that it measured."""
     folder = tmp_path_factory.mktemp("search")
     data, project = easy_dataset(folder / "data", {"train": 16, "val": 6, "test": 2}), folder / "p"
-    run("yoloforge", "init", project, "--data", data, *(f"--set={s}" for s in SETTINGS))
+    yoloforge("init", project, "--data", data, *(f"--set={s}" for s in SETTINGS))
     said = run("dvc", "repro", "search", cwd=project, ok=False).stderr
     (latencies,) = load(project / "latencies.json")["ms"].values()
     assert not checkpoints(project)
@@ -112,13 +112,13 @@ def test_a_killed_and_widened_search_repeats_nothing_and_ends_as_an_undisturbed_
 
 def test_any_trial_can_be_adopted_and_a_label_fix_then_searches_no_more(searched):
     project = searched[0]
-    assert "no trial 9" in run("yoloforge", "adopt", "9", cwd=project, ok=False).stderr
+    assert "no trial 9" in yoloforge("adopt", "9", cwd=project, ok=False).stderr
     change(project, {"train.lr": 0.01})
-    assert "train.lr changed after" in run("yoloforge", "adopt", cwd=project, ok=False).stderr
+    assert "train.lr changed after" in yoloforge("adopt", cwd=project, ok=False).stderr
     change(project, {"train.lr": 0.016})
     trials = load(project / "build/search/summary.json")["trials"]
     stopped = next(trial for trial in trials if trial["status"] == "stopped")
-    assert "was stopped" in run("yoloforge", "adopt", stopped["trial"], cwd=project).stderr
+    assert "was stopped" in yoloforge("adopt", stopped["trial"], cwd=project).stderr
     params, names = load_params(project / "params.yaml"), ("depth", "width", "resolution")
     assert [getattr(params.model, name) for name in names] == [stopped[name] for name in names]
     assert "# or gpu" in (project / "params.yaml").read_text()
@@ -126,4 +126,4 @@ def test_any_trial_can_be_adopted_and_a_label_fix_then_searches_no_more(searched
     (project.parent / "data/labels/train/train0.txt").write_text("")
     assert "Search is off" in run("dvc", "repro", "search", cwd=project).stdout
     assert load(project / "build/search/summary.json")["trials"] == trials
-    assert "Wrote trial" in run("yoloforge", "adopt", cwd=project).stdout
+    assert "Wrote trial" in yoloforge("adopt", cwd=project).stdout

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from yoloforge import __version__, console
+from yoloforge import __version__
 from yoloforge.config import FormatName, ModelName
+from yoloforge.program import run_program
 
 app = typer.Typer(
     help=f"yoloforge {__version__}: from a folder of labelled images to a deployable detector.",
@@ -167,5 +168,4 @@ def runs(port: Port = 5000) -> None:
 
 
 def main() -> None:
-    with console.plain_errors():
-        app()
+    run_program(app)

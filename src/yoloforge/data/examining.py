@@ -57,7 +57,7 @@ class Examiner:
         """Whether each pair is one picture, saved twice."""
         keys = [first.sha256 + second.sha256 for first, second in pairs]
         new = {
-            key: (first.record.read, second.record.read)
+            key: (first.read, second.read)
             for key, (first, second) in zip(keys, pairs, strict=True)
             if key not in self._known
         }

@@ -6,8 +6,7 @@ and never opened. Nothing outside the dataset's own folders is read.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -65,7 +64,6 @@ class Folder:
         lists = self.with_suffix(".csv", ".json", ".tsv", ".txt", ".xml")
         names |= {file.stem for file in lists if not self.has_image_for(file)}
         self._names_train = any(split_named(name, anywhere=True) == "train" for name in names)
-        self._split_in = cache(self._innermost_split)
 
     @classmethod
     def of(cls, data: DataParams) -> Self:
@@ -84,7 +82,7 @@ class Folder:
 
     def split(self, file: File) -> str | None:
         """The split of the innermost folder that names one."""
-        return self._split_in(file.folders)
+        return next(filter(None, map(self.split_named, file.folders)), None)
 
     def split_of_list(self, file: File) -> str | None:
         """Of a file that labels many images, and may itself be named for a split."""
@@ -113,7 +111,10 @@ class Folder:
         """
         split, (stem, suffix) = self.split(label_file), self._name_meant(label_file.stem)
         own = self._image_folders.intersection(label_file.folders) - FILLER_WORDS
-        pools = [self._by_tail.get((stem,), []), *(self._by_stem_in[stem, name] for name in own)]
+        pools = [
+            self._by_tail.get((stem,), []),
+            *(self._by_stem_in.get((stem, name), []) for name in own),
+        ]
         images = [
             image
             for image in min(pools, key=len)
@@ -123,9 +124,6 @@ class Folder:
         images = [image for image in images if image.suffix == suffix] or images
         found = self._nearest(images, label_file, split)
         return found or (self.image_named(written, label_file, split) if written else None)
-
-    def _innermost_split(self, folders: Iterable[str]) -> str | None:
-        return next(filter(None, map(self.split_named, folders)), None)
 
     def _name_meant(self, name: str) -> tuple[str, str]:
         if _UPLOAD_PREFIX.match(name) and not self._has_uploads:

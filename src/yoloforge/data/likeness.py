@@ -1,6 +1,7 @@
 """Whether two images look alike, from a short signature or from all their pixels."""
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 SIDE = 32
@@ -21,6 +22,10 @@ _BLANK = 0.25
 _TILE, _MOST_SIDE = 8, 1024
 _LOST_DETAIL, _LOST_LEVELS = 0.2, 3.0
 """What saving an image again may cost a tile: a share of its variance, and grey levels."""
+_MOST_LEVELS = 32
+"""And what it may cost any one pixel."""
+_WEIGHTS = np.array([1, 0.5, 0.5], np.float32)
+"""JPEG keeps less of colour than of brightness."""
 
 
 def signature(image: Image.Image) -> bytes:
@@ -38,17 +43,14 @@ def is_same_picture(first: Image.Image, second: Image.Image) -> bool:
 
     A fixed camera's frames have one signature, but differ here wherever something moved.
     """
-    across, down = (
-        max(1, min(a // 2, b // 2, _MOST_SIDE) // _TILE)
-        for a, b in zip(first.size, second.size, strict=True)
-    )
-    a, b = (
-        np.asarray(image.resize((across * _TILE, down * _TILE), Image.Resampling.BILINEAR))
-        .astype(np.float32)
-        .reshape(down, _TILE, across, _TILE, 3)
-        @ np.array([[0.299, -0.08, 0.25], [0.587, -0.17, -0.21], [0.114, 0.25, -0.04]], np.float32)
-        for image in (first, second)  # to luma, and chroma at half weight, as JPEG keeps less of it
-    )
-    error = np.square(a - b).mean((1, 3)).sum(-1)
-    detail = (a.var((1, 3)) + b.var((1, 3))).sum(-1)
-    return bool((error <= _LOST_DETAIL * detail + _LOST_LEVELS**2).all())
+    sides = np.minimum(np.minimum(first.size, second.size) // 2, _MOST_SIDE)
+    across, down = (sides // _TILE).clip(1).tolist()
+
+    def tiles(image: Image.Image) -> NDArray[np.float32]:
+        small = image.resize((across * _TILE, down * _TILE), Image.Resampling.BILINEAR)
+        return np.asarray(small.convert("YCbCr")).reshape(down, _TILE, across, _TILE, 3) * _WEIGHTS
+
+    a, b = tiles(first), tiles(second)
+    errors, detail = np.square(a - b).sum(-1), (a.var((1, 3)) + b.var((1, 3))).sum(-1)
+    tolerated = _LOST_DETAIL * detail + _LOST_LEVELS**2
+    return bool((errors.mean((1, 3)) <= tolerated).all() and errors.max() <= _MOST_LEVELS**2)

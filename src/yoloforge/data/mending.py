@@ -26,7 +26,17 @@ def checked_images(dataset: Dataset, facts: Mapping[str, Facts | str]) -> list[C
         elif (labels := _as_displayed(record, found, dataset)) is not None:
             sound = tuple(_sound(labels, found.size, record.file, dataset))
             images.append(
-                Checked(record, found.size, found.sha256, found.length, found.signature, sound)
+                Checked(
+                    record.file,
+                    record.read,
+                    record.split or "train",
+                    record.id,
+                    found.size,
+                    found.sha256,
+                    found.length,
+                    found.signature,
+                    sound,
+                )
             )
     _find_misreading(images, dataset)
     return images

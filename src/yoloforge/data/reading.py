@@ -47,13 +47,13 @@ def readings(folder: Folder, format_name: FormatName | None = None) -> list[Data
         except DatasetError as error:
             if len(found) == 1:
                 raise
-            raise disagreement(folder, found, f"\n{error}") from None
+            raise disagreement(folder.source, found, f"\n{error}") from None
     return datasets
 
 
-def disagreement(folder: Folder, formats: Iterable[str], detail: str) -> DatasetError:
+def disagreement(source: object, formats: Iterable[str], detail: str) -> DatasetError:
     return DatasetError(
-        f"{folder.source}: holds labels as {' and '.join(formats)}, which disagree; choose with "
+        f"{source}: holds labels as {' and '.join(formats)}, which disagree; choose with "
         f"--format (data.format), or give the label file in place of the folder.{detail}"
     )
 

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from yoloforge.errors import DatasetError, listing
@@ -65,7 +64,11 @@ class Record(NamedTuple):
 class Checked:
     """An image that decodes, with sound boxes in pixels of the image as displayed."""
 
-    record: Record
+    file: str
+    read: Read
+    split: str
+    """As the dataset gives it. Without one, train."""
+    id: int | None
     size: Size
     sha256: str
     length: int
@@ -73,10 +76,6 @@ class Checked:
     labels: tuple[Label, ...]
     leak: str | None = None
     """An image of an earlier split that this one is too like to count as unseen."""
-
-    @property
-    def file(self) -> str:
-        return self.record.file
 
 
 Splits = dict[str, list[Checked]]
@@ -135,7 +134,7 @@ class Dataset:
         except (AttributeError, IndexError, OverflowError, TypeError) as error:
             self.fault(place, f"a value is not of the kind that {self.format} has ({error})")
 
-    def stop_on_faults(self, source: Path) -> None:
+    def stop_on_faults(self, source: object) -> None:
         """Shows some faults of every cause, so that a thousand of one do not hide another."""
         by_cause = defaultdict(list)
         for place, cause in self.faults:

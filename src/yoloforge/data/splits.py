@@ -1,6 +1,7 @@
 """Recognising a split by its name."""
 
 import re
+from functools import lru_cache
 
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
@@ -22,6 +23,7 @@ FILLER_WORDS = {
 """In the name of a file or folder, these tell nothing of which images it holds."""
 
 
+@lru_cache
 def split_named(name: str, *, anywhere: bool = False) -> str | None:
     """The split that a name ends in, as `valid` and `instances_val2017` do.
 

@@ -23,7 +23,7 @@ def split(
     groups, copies = _groups(images, pattern, dataset), Copies(images, examiner, dataset)
     places: Places = {name: [] for name in SPLITS}
     for index, image in enumerate(images):
-        places[image.record.split or "train"].append(index)
+        places[image.split].append(index)
     given = [name for name in SPLITS if places[name]]
     if given == list(HELD_OUT):
         dataset.fault("splits", "there are val and test images but none to train on; add train")

@@ -17,6 +17,7 @@ Parts = tuple[str, ...]
 _HIDDEN = (".", "__MACOSX")
 _PROJECT_OUTPUTS = {"build", "dvc_plots", "mlartifacts", "reports"}
 """A project may share a folder with its dataset, and must not train on its own plots."""
+_ONE_LINE_END = bytes.maketrans(b"\r", b"\n")
 _MOST_EXPANSION, _HARMLESS_BYTES = 100, 2**28
 _ZIP_ERRORS = (BadZipFile, EOFError, NotImplementedError, RuntimeError, ValueError, zlib.error)
 
@@ -53,7 +54,7 @@ class File(NamedTuple):
 
     def sniff(self, most: int = -1) -> str:
         """Its ASCII characters in lower case, whatever the encoding: enough to tell its format."""
-        return self.read(most).replace(b"\0", b"").decode("ascii", "ignore").lower()
+        return self.read(most).translate(_ONE_LINE_END, b"\0").decode("ascii", "ignore").lower()
 
 
 def as_text(content: bytes, place: object) -> str:

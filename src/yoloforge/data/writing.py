@@ -19,7 +19,7 @@ def coco_labels(audit: Audit, split: str) -> Coco:
     """Nothing in the result depends on another split's boxes."""
     classes = audit.classes | (audit.test_only_classes if split == "test" else {})
     images = audit.splits[split]
-    ids = [image.record.id for image in images]
+    ids = [image.id for image in images]
     if None in ids or len(set(ids)) < len(ids):
         ids = list(range(1, len(images) + 1))
     entries: list[dict[str, Any]] = []
@@ -58,7 +58,7 @@ def write_dataset(audit: Audit, folder: Path) -> None:
         shards[shard_path(folder / split, 0)] = []  # DVC does not keep an empty folder
         for image, place in zip(images, places[split], strict=True):
             contents = shards.setdefault(shard_path(folder / split, place["shard"]), [])
-            contents.append((image.file, image.record.read, image.sha256))
+            contents.append((image.file, image.read, image.sha256))
     count = sum(map(len, shards.values()))
     written = on_all_cores(_write_shard, list(shards.items()), "Writing shards", count)
     for split in audit.splits:

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-from yoloforge import console
+from yoloforge.program import run_program
 from yoloforge.project import Project
 
 
 def run_stage(stage: Callable[[Project], None]) -> None:
-    with console.plain_errors():
-        stage(Project())
+    run_program(lambda: stage(Project()))

@@ -1,20 +1,19 @@
 """CVAT XML, for images or for a video's frames: one file for a task or a project."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 from yoloforge.data.folder import Folder
 from yoloforge.data.formats import parsing
-from yoloforge.data.formats.parsing import declared_size, is_set, number, xml_in
+from yoloforge.data.formats.parsing import declared_size, has_root, is_set, number, xml_in
 from yoloforge.data.records import Box, Dataset, Label, Record, class_name
 from yoloforge.data.splits import split_named
 from yoloforge.data.tree import File
 
 
 def label_files(folder: Folder) -> list[File]:
-    return [f for f in folder.offered(".xml") if re.search(r"<annotations[\s>]", f.sniff(4096))]
+    return [file for file in folder.offered(".xml") if has_root(file, "annotations")]
 
 
 def read(folder: Folder, files: list[File]) -> Dataset:

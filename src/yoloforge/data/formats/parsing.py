@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError
@@ -23,6 +24,12 @@ def json_in(file: File, each_object: Callable[[dict[str, Any]], Any] | None = No
         return json.loads(file.text(), object_hook=each_object)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"not valid JSON ({error})") from None
+
+
+def has_root(file: File, tag: str) -> bool:
+    """Whether an XML file's first element is this one, even if the file is not well formed."""
+    found = re.search(r"<(?:\w+:)?(\w+)[\s/>]", re.sub(r"(?s)<!--.*?-->", "", file.sniff(65_536)))
+    return bool(found and found[1] == tag)
 
 
 def xml_in(file: File) -> Element:

@@ -1,10 +1,9 @@
 """Pascal VOC: an XML file for each image, and splits in ImageSets/Main or in folder names."""
 
-import re
 from xml.etree.ElementTree import Element
 
 from yoloforge.data.folder import Folder, stem_and_suffix, written_parts
-from yoloforge.data.formats.parsing import declared_size, is_set, number, xml_in
+from yoloforge.data.formats.parsing import declared_size, has_root, is_set, number, xml_in
 from yoloforge.data.records import SPLITS, Dataset, Label, Record, class_name
 from yoloforge.data.splits import split_named
 from yoloforge.data.tree import File
@@ -14,7 +13,7 @@ _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 def label_files(folder: Folder) -> list[File]:
     files = folder.offered(".xml")
-    return files if any(re.search(r"<annotation[\s>]", f.sniff(4096)) for f in files) else []
+    return files if any(has_root(file, "annotation") for file in files) else []
 
 
 def read(folder: Folder, files: list[File]) -> Dataset:

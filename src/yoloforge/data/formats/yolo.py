@@ -22,7 +22,7 @@ def label_files(folder: Folder) -> list[File]:
 
 
 def _has_rows(file: File) -> bool:
-    return bool(_ROW.search(file.sniff(4096).replace("\r", "\n")))
+    return bool(_ROW.search(file.sniff(4096)))
 
 
 def read(folder: Folder, files: list[File]) -> Dataset:
