@@ -100,12 +100,12 @@ def test_params_as_people_type_them(tmp_path):
         "  lr: 1e-3",
         "  epochs: '5'",
         "model: {aux: yes}",
-        "data: {source: 2024}",
+        "data: {source: 2024, format: COCO}",
     )
     text = "\r\n".join(lines)
     params = load_params(write(tmp_path / "params.yaml", text))
     assert (params.train.lr, params.train.epochs, params.model.aux) == (0.001, 5, True)
-    assert params.data.source == "2024"
+    assert (params.data.source, params.data.format) == ("2024", "coco")
 
 
 def test_a_class_name_with_a_dot_is_no_section():

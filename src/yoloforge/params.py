@@ -1,5 +1,6 @@
 """Checks a user's settings against `yoloforge.config`, before any work starts."""
 
+import copy
 import difflib
 import json
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -58,6 +59,7 @@ def _one_training(params: Params, settings: Mapping[str, Any]) -> dict[str, Any]
 
 def parse_params(document: object, where: str) -> Params:
     """Checks each setting by itself, and reports every fault at once."""
+    document = _choices_in_lower_case(document)
     faults = _faults(_PARAMS, document)
     if not faults:
         (params,) = _PARAMS.validate_python([document])
@@ -67,6 +69,18 @@ def parse_params(document: object, where: str) -> Params:
             faults += [f"search.others: {fault}" for fault in _axis_faults(params, key, axis)]
     _refuse(faults, where)
     return params
+
+
+def _choices_in_lower_case(document: Any) -> Any:
+    """People write `COCO`, `YOLOv7` and `SGD`."""
+    try:
+        _PARAMS.validate_python([document])
+    except ValidationError as error:
+        document = copy.deepcopy(document)
+        for fault in error.errors():
+            if fault["type"] == "literal_error" and isinstance(fault["input"], str):
+                assign(document, {".".join(map(str, fault["loc"][1:])): fault["input"].lower()})
+    return document
 
 
 def _faults(kind: TypeAdapter[Any], document: object) -> list[str]:

@@ -22,7 +22,8 @@ Images = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The images, if they are not with the labels.")
 ]
 Format = Annotated[
-    FormatName | None, typer.Option("--format", help="Needed only where two formats disagree.")
+    FormatName | None,
+    typer.Option("--format", case_sensitive=False, help="Needed only where two formats disagree."),
 ]
 Settings = Annotated[
     list[str] | None,

@@ -39,7 +39,7 @@ def settle_names(splits: Splits, changes: Changes, dataset: Dataset) -> None:
     for name, count in counts.items():
         if new[name] != spelt[name]:
             done = "left out" if new[name] is None else f"renamed {new[name]!r}"
-            message = f"data.classes has the {count:,} boxes of {name!r} {done}, here and elsewhere"
+            message = f"has the first of {count:,} boxes of {name!r}; all {done}, by data.classes"
             dataset.note("changed_class", examples[name][0], message)
     declared, dataset.classes = dataset.classes, {}
     for name in sorted(declared, key=lambda name: new[name] != name):  # a class keeps its own id

@@ -23,7 +23,7 @@ def class_name(written: object) -> str:
     """One spelling of names that look alike: macOS writes an accent apart from its letter."""
     if written is None or not (name := str(written).strip()):
         raise ValueError("a class has no name")
-    return unicodedata.normalize("NFC", name)
+    return unicodedata.normalize("NFC", name).replace("\xa0", " ")
 
 
 def loosely(name: str) -> str:
@@ -40,7 +40,7 @@ class Label(NamedTuple):
     """The area of the object's mask, where the source gives one."""
 
     def __str__(self) -> str:
-        return "the {} box ({:g}, {:g}, {:g}, {:g})".format(self.name, *self.box)
+        return f"the {self.name} box ({', '.join(f'{round(value, 2):g}' for value in self.box)})"
 
 
 class Record(NamedTuple):

@@ -26,7 +26,9 @@ def split(
         places[image.split].append(index)
     given = [name for name in SPLITS if places[name]]
     if given == list(HELD_OUT):
-        dataset.fault("splits", "there are val and test images but none to train on; add train")
+        strays = [finding.file for finding in dataset.findings if finding.kind == "unlisted_image"]
+        remedy = f"check the label file that should list {strays[0]!r}" if strays else "add train"
+        dataset.fault("splits", f"there are val and test images but none to train on; {remedy}")
     elif given and "train" not in given:  # such as instances_val2017.json alone
         dataset.note("made_split", "train", f"every image is in {given[0]}; they are split anew")
         places["train"], places[given[0]] = places[given[0]], []

@@ -66,7 +66,7 @@ def as_text(content: bytes, place: object) -> str:
 
 def folded(name: str) -> str:
     """One spelling of a file's name, in any letter case and as any system writes its accents."""
-    return unicodedata.normalize("NFC", name).lower()
+    return unicodedata.normalize("NFC", name).replace("\xa0", " ").lower()
 
 
 def is_archive(path: Path) -> bool:

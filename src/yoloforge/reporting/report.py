@@ -25,7 +25,7 @@ def render_report(project: Project) -> str:
         epochs = list(csv.DictReader(file))
 
     pages = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
+        loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -38,7 +38,9 @@ def run(project: Project) -> None:
     for name, scores in metrics.items():
         if "ap_without_leaks" in scores:
             unseen = console.cell(scores["ap_without_leaks"])
-            console.say(f"Without its images that are like earlier splits', {name} AP is {unseen}.")
+            console.say(
+                f"Without the images that leak from an earlier split, {name} AP is {unseen}."
+            )
     console.say(
         f"\nOpen {project.report} for the scores and the worst images. Then:\n"
         f"  yoloforge predict {project.exported_onnx} IMAGES --out DIR\n"

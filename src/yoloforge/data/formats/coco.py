@@ -55,7 +55,9 @@ def _read_document(document: Any, file: File, folder: Folder, dataset: Dataset) 
 
     for index, entry in enumerate(document["images"], 1):
         with dataset.faults_at(f"{file}: image number {index}"):
-            written, own_id = entry.get("file_name") or entry["coco_url"], entry["id"]
+            written, own_id = entry.get("file_name") or entry.get("coco_url"), entry["id"]
+            if not written:
+                raise ValueError("it has no file_name")
             if not (image := folder.image_named(written, file, split)):
                 dataset.note_missing(written, file.name)
                 continue

@@ -19,7 +19,7 @@ _WITHOUT_BOX = ("brushlabels", "keypointlabels")
 
 def label_files(folder: Folder) -> list[File]:
     def is_export(file: File) -> bool:
-        return file.sniff(4096).lstrip().startswith("[") and bool(
+        return not file.sniff(4096).lstrip().startswith("{") and bool(
             re.search(f'"({"|".join(_NAME_KEYS[:3])}|original_width)"', file.sniff())
         )
 

@@ -34,7 +34,9 @@ def read_config(folder: Folder) -> Config:
             configs += [Config(file, values)] if "names" in values else []
     for file in [] if configs else folder.offered(".data"):
         if lines := re.findall(r"(?m)^\s*(train|valid|test|classes)\s*=(.*)", file.sniff(4096)):
-            configs.append(Config(file, {k.replace("classes", "nc"): v.strip() for k, v in lines}))
+            configs.append(
+                Config(file, {k.replace("classes", "nc"): v.strip(' \t"') for k, v in lines})
+            )
     if any(config.values != configs[0].values for config in configs):
         choices = " and ".join(str(config.file) for config in configs)
         raise DatasetError(f"{choices} describe different datasets; give one as the source")
