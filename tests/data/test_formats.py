@@ -6,12 +6,15 @@ import pytest
 from support import audit, coco_document, easy_dataset, picture, shared, write
 from writers import (
     SPLITS,
+    add_image,
     boxes_of,
     contents,
     counts,
     found,
     kinds,
     random_images,
+    scene,
+    splits_of,
     voc_xml,
     write_coco,
     write_voc,
@@ -201,6 +204,7 @@ def test_lists_of_images_give_the_splits(tmp_path):
     [
         ("a.xml", voc_xml("a.png", (64, 48), [("cat", (1, 2, "x", 9))]), "xmax> is 'x'"),
         ("a.xml", "<annotation><object>", "no element found"),
+        ("a.json", '{"images": [{"id": 1, "file_na', "not valid JSON"),
         ("a.json", '{"images": [], "annotations": [', "not valid JSON"),
         ("a.json", '{"images": [], "annotations": []}', "'categories' is missing"),
         (
@@ -400,3 +404,61 @@ def test_of_two_coco_files_that_disagree_the_user_names_one(tmp_path):
         audit(tmp_path)
     result = audit(chosen)
     assert len(contents(result)) == 3 and len(found(result, "unlisted_image")) == 6
+
+
+def test_a_class_folder_called_train_does_not_override_its_split(tmp_path):
+    for seed, folder in enumerate(["train/test_tube", "val/train", "test/train", "train/val"]):
+        add_image(tmp_path, f"{folder}/{seed}.png", scene(seed))
+    assert splits_of(audit(tmp_path)) == {
+        "0.png": "train",
+        "1.png": "val",
+        "2.png": "test",
+        "3.png": "val",
+    }
+
+
+def test_a_missing_val_image_is_not_taken_from_train(tmp_path):
+    for split, files in (("train", "1"), ("val", "23")):
+        images = [(int(n), f"{n}.png", (64, 48)) for n in files]
+        boxes = [(int(n), 1, (0, 0, 9, 9), 0) for n in files]
+        write(tmp_path / f"{split}.json", coco_document(images, boxes, {1: "c"}))
+    for file in ("train/1.png", "val/2.png", "train/3.png"):
+        picture(tmp_path / file)
+    assert splits_of(audit(tmp_path)) == {"1.png": "train", "2.png": "val"}
+    (tmp_path / "val/2.png").rename(tmp_path / "val/9.png")
+    picture(tmp_path / "train/4.png")
+    with pytest.raises(DatasetError, match="images are missing"):
+        audit(tmp_path)
+
+
+def test_another_trainers_predictions_are_no_labels(yolo):
+    (yolo / "labels/test/test0.txt").unlink()
+    clean = contents(audit(yolo))
+    write(yolo / "runs/detect/predict/labels/test0.txt", "0 0.5 0.5 0.2 0.2")
+    picture(yolo / "runs/detect/val/confusion_matrix.png"), picture(yolo / "masks/val/x.png")
+    assert contents(audit(yolo)) == clean
+
+
+def test_vocs_lists_are_matched_by_path(tmp_path):
+    for seed, clip in enumerate("abc"):
+        picture(tmp_path / f"JPEGImages/{clip}/0.png", seed=seed)
+        write(tmp_path / f"Annotations/{clip}/0.xml", voc_xml("", (64, 48), [("c", (1, 1, 9, 9))]))
+    write(tmp_path / "train_list.txt", "a/0"), write(tmp_path / "val2017.txt", "b/0")
+    files = [[image.file for image in images] for images in audit(tmp_path).splits.values()]
+    assert files == [["JPEGImages/a/0.png"], ["JPEGImages/b/0.png"], []]
+
+
+def test_the_yamls_path_chooses_among_versions_and_other_names_are_refused(tmp_path):
+    for version, count in (("v1", 1), ("v2", 2)):
+        easy_dataset(tmp_path / version, {"train": count, "val": 1, "test": 1})
+    lines = "path: v2", *(f"{split}: images/{split}" for split in SPLITS), "names: [green, red]"
+    source = write(tmp_path / "data.yaml", "\n".join(lines))
+    assert {i.file[:2] for images in audit(source).splits.values() for i in images} == {"v2"}
+    with pytest.raises(DatasetError, match=r"classes\.txt: names other classes than data\.yaml"):
+        audit(tmp_path)
+
+
+def test_with_only_a_list_for_test_the_rest_trains(tmp_path):
+    write(easy_dataset(tmp_path, {"all": 9}) / "test.txt", "images/all/all0.png")
+    splits = splits_of(audit(tmp_path))
+    assert len(splits) == 9 and [f for f in splits if splits[f] == "test"] == ["all0.png"]

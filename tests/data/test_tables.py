@@ -21,6 +21,7 @@ def table(folder, text, size=(200, 100)):
         "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name,image_width,image_height\n"
         "cat,20,40,80,80,a.png,400,200",
         "image,label,x_center,y_center,width,height\na,cat,0.15,0.4,0.2,0.4",
+        "file,shape_type,label,x0,y0,x1,y1,w,h\na.png,rectangle,cat,10,20,50,60,40,40",
         "image,label,x,y,w,h\na.png,cat,10,20,40,40",
         "file,class,xmin,ymin,xmax,ymax,width,height\na.png,cat,10,20,50,60,40,40",
         "file,class,X min (px),Y min (px),X max (px),Y max (px)\n a.png , cat ,1e1,20.0,50,60",
@@ -59,6 +60,8 @@ def test_a_mark_is_read_by_the_tables_other_numbers(tmp_path, cells, box):
         ("file,class,label,x1,y1,x2,y2\na.png,cat,1,1,2,5,6", "could be in 'class' or 'label'"),
         ("file,beast,x1,y1,x2,y2\na.png,cat,1,2,5,6", "none of 'beast' is named as the class"),
         ("photo,class,x1,y1,x2,y2\na.png,cat,1,2,5,6", "no column that names the images"),
+        ("file,class,x1,y1,x2,y2,x3,y3,x4,y4\na.png,cat,1,2,9,2,9,8,1,8", "has polygons"),
+        ("file,file_type,animal,x1,y1,x2,y2\na.png,png,cat,1,2,5,6", "is named as the class"),
         ("a.png,1,2,5,6,cat", "if labels.csv holds them, give it a header"),
     ],
 )
@@ -75,8 +78,8 @@ def test_splits_crowds_backgrounds_and_rows_that_are_no_boxes(tmp_path):
     result = table(tmp_path, "\n".join([header, *rows]))
     assert counts(result) == [(1, 1), (1, 1), (1, 0)] and result.splits["val"][0].labels[0].crowd
     assert kinds(result) == [
+        "class_column",
         "missing_image",
-        "no_class_column",
         "unlabelled_split",
         "unlisted_image",
     ]

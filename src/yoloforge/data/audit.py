@@ -90,7 +90,7 @@ def _agreed_reading(
             if how := _difference(ours.get(file), theirs.get(file)):
                 detail = f" For one, {first.format} and {other.format} {how} {file}."
                 raise disagreement(source, [dataset.format for dataset in datasets], detail)
-        message = f"has the same boxes as {other.format}; read as {first.format}"
+        message = f"the {other.format} labels agree with the {first.format} labels, which are used"
         first.note("other_format", other.records[0].origin if other.records else "", message)
     first.records.clear()  # which at 100,000 images frees 200 MB
     return first, images

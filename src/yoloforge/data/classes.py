@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from yoloforge.data.records import SPLITS, Checked, Dataset, Label, Splits, class_name, loosely
+from yoloforge.errors import few
 
 Changes = Mapping[str, str | None]
 """`data.classes`: each class's new name, or None to leave it out."""
@@ -26,8 +27,8 @@ def settle_names(splits: Splits, changes: Changes, dataset: Dataset) -> None:
     present = {*counts, *dataset.classes}
     present |= {spelt[name] for name in present}
     for name in sorted(changes.keys() - present - {OTHERS}):
-        guess = difflib.get_close_matches(name, sorted(present), n=1, cutoff=0)
-        advice = f"did you mean {guess[0]!r}?" if guess else "remove it"
+        guess = difflib.get_close_matches(name, sorted(present), n=1)
+        advice = f"did you mean {guess[0]!r}?" if guess else f"it has {few(sorted(present))}"
         dataset.fault("data.classes", f"the dataset has no class {name!r}; {advice}")
 
     def last_name(name: str) -> str | None:

@@ -9,16 +9,18 @@ from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 from typing import Self
+from urllib.parse import unquote
 
 from yoloforge.config import DataParams
 from yoloforge.data.images import IMAGE_SUFFIXES
-from yoloforge.data.splits import FILLER_WORDS, split_named
+from yoloforge.data.splits import FILLER_WORDS, split_named, split_of_folders
 from yoloforge.data.tree import File, Parts, files_in, folded, is_archive
 from yoloforge.errors import DatasetError
 
-_LABEL_FOLDERS = ("annotation", "annotations", "labels")
-_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")
-"""Label Studio puts this before the name of each file that is uploaded to it."""
+_LABEL_FOLDERS = ("annotation", "annotations", "cfg", "config", "configs", "labels")
+_IMAGE_FOLDERS = {"image", "images", "img", "imgs", "jpegimages"}
+_UPLOAD = re.compile(r"(?!(?:19|20)\d\d[01]\d[0-3]\d|0000)[0-9a-f]{8}(?:-|__)(.+)")
+"""Label Studio puts a random prefix before the name of each upload. A date or a count is none."""
 
 
 def written_parts(path: str) -> list[str]:
@@ -44,7 +46,7 @@ class Folder:
         root = source if self.is_whole else source.parent
         if not (self.is_whole or images) and root.name.lower() in _LABEL_FOLDERS:
             root = root.parent  # annotations/train.json has its images in a folder beside it
-        self.files = files_in(root)
+        self.files = [file for file in files_in(root) if not _is_a_runs_output(file)]
         self._named = None if self.is_whole else source.relative_to(root).as_posix()
         self.images = [f for f in (files_in(images) if images else self.files) if _is_image(f)]
 
@@ -58,9 +60,9 @@ class Folder:
                 self._by_stem_in[image.stem, name].append(image)
         paths = {image.folders for image in self.images}
         self._folder_tails = {path[:depth] for path in paths for depth in range(len(path) + 1)}
-        self._image_folders = {name for path in paths for name in path}
+        self._image_folders = {name for path in paths for name in path} - set(FILLER_WORDS)
 
-        names = {name for file in self.files for name in file.folders} | self._image_folders
+        names = {name for file in self.files + self.images for name in file.folders}
         lists = self.with_suffix(".csv", ".json", ".tsv", ".txt", ".xml")
         names |= {file.stem for file in lists if not self.has_image_for(file)}
         self._names_train = any(split_named(name, anywhere=True) == "train" for name in names)
@@ -81,8 +83,7 @@ class Folder:
         return split_named(name, anywhere=self._names_train)
 
     def split(self, file: File) -> str | None:
-        """The split of the innermost folder that names one."""
-        return next(filter(None, map(self.split_named, file.folders)), None)
+        return split_of_folders(file.folders, anywhere=self._names_train)
 
     def split_of_list(self, file: File) -> str | None:
         """Of a file that labels many images, and may itself be named for a split."""
@@ -95,52 +96,62 @@ class Folder:
         """The image that `label_file` calls `written`: the one whose path ends most like it."""
         name, *folders = reversed(written_parts(written) or [""])
         stem, suffix = self._name_meant(name)
-        for depth in range(len(folders), -1, -1):
+        for depth in range(len(folders), 0, -1):
             tail = tuple(folders[:depth])
-            found = self._by_tail.get((stem, *tail), [])
-            if images := [image for image in found if suffix in ("", image.suffix)]:
+            if images := _with_suffix(self._by_tail.get((stem, *tail), []), suffix):
                 return self._nearest(images, label_file, split)
             if tail in self._folder_tails:
-                break  # its folder is here without it, so a namesake elsewhere is another image
-        return None
+                return None  # its folder is here without it, so a namesake is another image
+        images = _with_suffix(self._namesakes(stem, label_file, split), suffix)
+        return self._nearest(images, label_file, split)
 
     def image_of(self, label_file: File, written: str = "") -> File | None:
-        """The image with its label file's stem, unless it is in another split or subfolder.
+        """The image with its label file's stem.
 
         The name `written` in the file goes stale when images are renamed, so it comes second.
         """
         split, (stem, suffix) = self.split(label_file), self._name_meant(label_file.stem)
-        own = self._image_folders.intersection(label_file.folders) - FILLER_WORDS
-        pools = [
-            self._by_tail.get((stem,), []),
-            *(self._by_stem_in.get((stem, name), []) for name in own),
-        ]
-        images = [
-            image
-            for image in min(pools, key=len)
-            if own.issubset(image.folders) and (not split or self.split(image) in (split, None))
-        ]
+        images = self._namesakes(stem, label_file, split)
         suffix = suffix or stem_and_suffix(folded(written.strip()))[1]
-        images = [image for image in images if image.suffix == suffix] or images
-        found = self._nearest(images, label_file, split)
+        found = self._nearest(_with_suffix(images, suffix) or images, label_file, split)
         return found or (self.image_named(written, label_file, split) if written else None)
 
-    def _name_meant(self, name: str) -> tuple[str, str]:
-        if _UPLOAD_PREFIX.match(name) and not self._has_uploads:
-            name = _UPLOAD_PREFIX.sub("", name)
-        return stem_and_suffix(name)
+    def _namesakes(self, stem: str, label_file: File, split: str | None) -> list[File]:
+        """Where the labels' subfolder or split has images of its own, no others can be meant."""
+        own = self._image_folders.intersection(label_file.folders)
+        pools = [self._by_stem_in.get((stem, name), []) for name in own]
+        return [
+            image
+            for image in min(pools, key=len, default=self._by_tail.get((stem,), []))
+            if own.issubset(image.folders)
+            and (split not in self._splits_with_images or self.split(image) in (split, None))
+        ]
 
     @cached_property
-    def _has_uploads(self) -> bool:
-        return any(_UPLOAD_PREFIX.match(image.stem) for image in self.images)
+    def _splits_with_images(self) -> set[str]:
+        return set(filter(None, map(self.split, self.images)))
+
+    def _name_meant(self, name: str) -> tuple[str, str]:
+        """Its stem and suffix, or for a file that went through Label Studio, its original's."""
+        stem, suffix = stem_and_suffix(name)
+        if (stem,) not in self._by_tail and (upload := _UPLOAD.fullmatch(stem)):
+            stem = self._by_upload_name.get(_as_uploaded(upload[1]), stem)
+        return stem, suffix
+
+    @cached_property
+    def _by_upload_name(self) -> dict[str, str]:
+        stems = defaultdict(set)
+        for image in self.images:
+            stems[_as_uploaded(image.stem)].add(image.stem)
+        return {name: min(own) for name, own in stems.items() if len(own) == 1}
 
     def _nearest(self, images: list[File], label_file: File, split: str | None) -> File | None:
         if len(images) < 2:
             return next(iter(images), None)
 
         def distance(image: File) -> tuple[bool, int, bool]:
-            apart = len(set(label_file.folders) ^ set(image.folders))
-            return self.split(image) != split, apart, "image" not in "".join(image.folders)
+            apart = len({*label_file.stem.split("_"), *label_file.folders} ^ set(image.folders))
+            return self.split(image) != split, apart, _IMAGE_FOLDERS.isdisjoint(image.folders)
 
         first, second, *_ = sorted(images, key=distance)
         if distance(first) == distance(second):
@@ -149,6 +160,19 @@ class Folder:
                 "rename one, or name the right folder with --images (data.images)"
             )
         return first
+
+
+def _with_suffix(images: list[File], suffix: str) -> list[File]:
+    return [image for image in images if suffix in ("", image.suffix)]
+
+
+def _as_uploaded(stem: str) -> str:
+    return re.sub(r"[^-\w.]", "", unquote(stem).replace(" ", "_"))
+
+
+def _is_a_runs_output(file: File) -> bool:
+    """Other trainers leave plots and predictions in runs/detect/, and those are no labels."""
+    return "runs" in file.folders and not {"detect", "segment"}.isdisjoint(file.folders)
 
 
 def _is_image(file: File) -> bool:

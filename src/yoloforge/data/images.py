@@ -57,7 +57,8 @@ def glance(encoded: bytes, side: int) -> tuple[tuple[int, int], int, Image.Image
         orientation = tag if tag in range(1, 9) else 1
         is_turned = orientation > 4 and image.format != "TIFF"  # whose size Pillow has swapped
         size = image.size[::-1] if is_turned else image.size
-        image.draft("L", (side, side))
+        if drafted := image.draft("L", (side, side)):  # whose last row and column are partial
+            image = image.resize((side, side), Image.Resampling.BILINEAR, drafted[1])
         return size, orientation, upright_rgb(image)
 
 

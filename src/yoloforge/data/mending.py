@@ -1,6 +1,7 @@
 """Puts each image's boxes in its own pixels, and mends those that are harmlessly wrong."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from yoloforge.data.examining import Facts
@@ -12,7 +13,7 @@ SMALL_PX = 4
 _QUIET_OVERHANG_PX = 1.0
 """Rounding leaves boxes this far outside their image, which is worth no finding."""
 _FAR_OUTSIDE = 0.05
-_ENOUGH_CASES = 10
+_ENOUGH_CASES = 4
 _SAME_PLACE = 0.02
 """Two boxes coincide if no side is further apart than this share of their size."""
 
@@ -134,21 +135,28 @@ def _sound(labels: list[Label], size: Size, file: str, dataset: Dataset) -> Iter
 
 
 def _find_misreading(images: list[Checked], dataset: Dataset) -> None:
-    """One such finding is an accident. As the rule, it means that the dataset was misread."""
-    boxes = sum(len(image.labels) for image in images)
+    """One such finding is an accident. As the rule in any split, it means a misreading."""
+    split_of = {record.file: record.split or "train" for record in dataset.records}
+    found, sound, boxes = defaultdict(list), Counter[str](), Counter[str]()
+    for finding in dataset.findings:
+        found[finding.kind, split_of.get(finding.file, "")].append(finding)
+    for image in images:
+        sound[image.split] += 1
+        boxes[image.split] += len(image.labels)
     order = "check the order and the units of the coordinates"
-    for kind, limit, remedy in (
-        ("unreadable_image", len(images), "fetch the images again"),
-        ("wrong_size", len(images), "use the images that were labelled"),
-        ("empty_box", boxes, order),
-        ("inverted_box", max(boxes / 2, _ENOUGH_CASES), order),
-        ("outside_box", max(boxes / 2, _ENOUGH_CASES), order),
-    ):
-        found = [finding for finding in dataset.findings if finding.kind == kind]
-        if len(found) > limit:
-            what = found[0].message.rpartition(";")[0]
+    few = _ENOUGH_CASES if boxes.total() else 0
+    for (kind, split), own in found.items():
+        limit, remedy = {
+            "unreadable_image": (sound[split], "fetch the images again"),
+            "wrong_size": (sound[split], "use the images that were labelled"),
+            "empty_box": (boxes[split], order),
+            "inverted_box": (boxes[split] / 2, order),
+            "outside_box": (boxes[split] / 2, order),
+        }.get(kind, (math.inf, ""))
+        if len(own) > max(limit, few):
+            what = own[0].message.rpartition(";")[0]
             dataset.fault(
-                found[0].file, f"{what}. That is the rule here ({len(found):,}); {remedy}"
+                own[0].file, f"{what}. That is the rule in {split} ({len(own):,}); {remedy}"
             )
 
 

@@ -1,5 +1,6 @@
 """Recognising a dataset's format, and handing it to that format's reader."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -67,6 +68,12 @@ def _read(folder: Folder, name: FormatName, files: list[File]) -> Dataset:
             f"most images are missing, {len(missing):,} with this one; name their folder with "
             f"--images (data.images). They can be {FORMAT_NAMES}",
         )
+    else:
+        present = Counter(record.origin for record in dataset.records)
+        for origin, count in dataset.missing.items():
+            if count > max(present[origin], 1):
+                remedy = "add them, or give another label file as the source"
+                dataset.fault(origin, f"most of its images are missing ({count:,}); {remedy}")
     dataset.stop_on_faults(folder.source)
 
     if name != "demo":

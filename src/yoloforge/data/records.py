@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -103,6 +103,8 @@ class Dataset:
     """Where it declares them."""
     records: list[Record] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    missing: Counter[str] = field(default_factory=Counter)
+    """How many of the images that each label file lists are not there."""
     faults: list[tuple[str, str]] = field(default_factory=list)
     """Signs of a misreading, by place and cause. They stop the run once all are collected."""
 
@@ -114,10 +116,13 @@ class Dataset:
     def note_missing(self, image: str, label_file: str) -> None:
         message = f"labelled in {label_file}, but there is no such image; left out"
         self.note("missing_image", image, message)
+        self.missing[label_file] += 1
 
     def note_shapes(self, image: str, kinds: Iterable[str]) -> None:
         for kind in kinds:
-            self.note("other_shape", image, f"a label of the kind {kind!r} has no box; skipped")
+            self.note(
+                "other_shape", image, f"a label of the kind {kind!r} is no object's box; skipped"
+            )
 
     def fault(self, place: object, cause: str) -> None:
         self.faults.append((str(place), cause))

@@ -14,6 +14,8 @@ MADE_SHARES = {"test": 0.1, "val": 0.15}
 
 _ROBOFLOW_COPY = re.compile(r"([^/]+)\.rf\.[0-9A-Za-z]+\.\w+$")
 """Roboflow names the augmented copies of one photo alike up to `.rf.`."""
+_MOST_VARIANTS = 10
+"""More files of one name are unrelated photos, all called something like image.jpg."""
 _MOST_IN_A_SCENE = 1 - sum(MADE_SHARES.values()) / 2
 
 
@@ -42,9 +44,14 @@ def split(
 
 
 def _groups(images: list[Checked], pattern: str | None, dataset: Dataset) -> list[str | None]:
-    """What `data.group` captures, or else matches, in each file's name or else in its path."""
+    """What `data.group` captures, or else matches, in each file's name or else in its path.
+
+    Without a pattern, the photo that each of Roboflow's files was made from.
+    """
     if pattern is None:
-        return [None] * len(images)
+        originals = [(found := _ROBOFLOW_COPY.search(i.file)) and found[1] for i in images]
+        counts = Counter(originals)
+        return [name if counts[name] <= _MOST_VARIANTS else None for name in originals]
     search = re.compile(pattern).search
     matches = [search(image.file.rpartition("/")[2]) or search(image.file) for image in images]
     strays = [image.file for image, match in zip(images, matches, strict=True) if not match]
@@ -98,9 +105,7 @@ def _make_missing(
 
 def _key(image: Checked, group: str | None) -> str:
     """A hash of the image's group, or else of its bytes."""
-    original = _ROBOFLOW_COPY.search(image.file)
-    name = group or (original and original[1])
-    return hashlib.sha256(ascii(name).encode()).hexdigest() if name else image.sha256
+    return hashlib.sha256(ascii(group).encode()).hexdigest() if group else image.sha256
 
 
 def dealt(sizes: Mapping[str, int], missing: Sequence[str]) -> dict[str, str]:

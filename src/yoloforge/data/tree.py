@@ -124,15 +124,20 @@ def _members(path: Path) -> list[tuple[str, str]]:
             f"{path}: unpacks to {unpacked / 1e9:.1f} GB, over {_MOST_EXPANSION} times its size; "
             "if you trust it, unpack it and give the folder"
         )
-    members = {}
-    for name in (entry.filename for entry in entries):
-        inside = PureWindowsPath(name)  # which takes either slash
+    members = []
+    for entry in entries:
+        name = entry.filename  # macOS writes it as UTF-8, but does not set the flag that says so
+        encoded = name.encode("utf-8" if entry.flag_bits & 0x800 else "cp437")
+        inside = PureWindowsPath(encoded.decode(errors="replace"))  # which takes either slash
         if inside.anchor or ".." in inside.parts:
             raise DatasetError(f"{path}: {name!r} leads outside the archive; do not trust it")
         if not name.endswith(("/", "\\")) and not any(p.startswith(_HIDDEN) for p in inside.parts):
-            members[inside.parts] = name
-    wrapped = len({parts[0] for parts in members}) == 1 and min(map(len, members)) > 1
-    return [("/".join(parts[wrapped:]), name) for parts, name in sorted(members.items())]
+            members.append((inside.parts, name))
+    paths = {parts for parts, _ in members}
+    if len(paths) < len(members):
+        raise DatasetError(f"{path}: has names that repeat, or are not UTF-8; unpack it yourself")
+    wrapped = len({parts[0] for parts in paths}) == 1 and min(map(len, paths)) > 1
+    return [("/".join(parts[wrapped:]), name) for parts, name in sorted(members)]
 
 
 def _open_archive(path: str) -> ZipFile:

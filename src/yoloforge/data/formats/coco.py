@@ -3,7 +3,7 @@
 from typing import Any
 
 from yoloforge.data.folder import Folder
-from yoloforge.data.formats.parsing import declared_size, hull, is_set, json_in, number
+from yoloforge.data.formats.parsing import declared_size, hull, is_set, json_in, number, turned_box
 from yoloforge.data.records import Dataset, Label, Record, class_name, loosely
 from yoloforge.data.tree import File
 
@@ -12,8 +12,9 @@ _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_")
 
 def label_files(folder: Folder) -> list[File]:
     def is_coco(file: File) -> bool:
-        text = file.sniff()
-        return '"images"' in text and '"annotations"' in text and text.lstrip()[0] != "["
+        text = file.sniff().strip()
+        keys = ('"images"' in text) + ('"annotations"' in text)
+        return not text.startswith("[") and keys >= (2 if text.endswith("}") else 1)  # cut short
 
     files = folder.offered(".json")
     others = [file for file in files if file.stem.startswith(_OTHER_TASKS)]
@@ -80,7 +81,11 @@ def _label(entry: Any, name: str) -> Label:
         box = hull(point for p in polygons for point in zip(p[::2], p[1::2], strict=True))
     elif isinstance(entry["bbox"], list) and len(entry["bbox"]) == 4:
         x, y, width, height = (number(value, "a value of bbox") for value in entry["bbox"])
-        box = x, y, x + width, y + height
+        is_xyxy = entry.get("bbox_mode") == 0  # detectron2's mark
+        degrees = number((entry.get("attributes") or {}).get("rotation") or 0, "rotation")  # CVAT's
+        box = (
+            (x, y, width, height) if is_xyxy else turned_box((x, y, x + width, y + height), degrees)
+        )
     else:
         raise ValueError(f"bbox is {entry['bbox']}, but must be [x, y, width, height]")
     area = number(entry.get("area") or 0, "area")
@@ -93,7 +98,7 @@ def _read_classes(document: Any, file: File, dataset: Dataset) -> dict[str, str]
     names = {_id(category["id"]): class_name(category["name"]) for category in categories}
     if len(names) < len(categories):
         raise ValueError("two categories have one id")
-    parents = {c.get("supercategory") for c in categories if _id(c["id"]) != "0"}
+    parents = {str(c.get("supercategory")) for c in categories if _id(c["id"]) != "0"}
     used = {_id(entry.get("category_id")) for entry in document["annotations"]}
     if "0" in names and "0" not in used and names["0"] in parents:
         del names["0"]  # Roboflow's dummy parent of all the real classes

@@ -10,16 +10,14 @@ Layout = Literal["corners", "corner and size", "centre and size", "point and siz
 
 _LEFT, _TOP = "xmin|minx|x1|x0|left|xtl|bboxx", "ymin|miny|y1|y0|top|ytl|bboxy"
 _SIZE = "bboxw|bboxwidth|boxw|boxwidth|w|width", "bboxh|bboxheight|boxh|boxheight|h|height"
-_LAYOUTS: dict[Layout, tuple[str, ...]] = {
-    "corners": (_LEFT, _TOP, "xmax|maxx|x2|right|xbr", "ymax|maxy|y2|bottom|ybr"),
-    "corner and size": (_LEFT, _TOP, *_SIZE),
-    "centre and size": (
-        "xcenter|xcentre|centerx|centrex|cx|xc",
-        "ycenter|ycentre|centery|centrey|cy|yc",
-        *_SIZE,
-    ),
-    "point and size": ("x", "y", *_SIZE),
-}
+_CENTRE = "xcenter|xcentre|centerx|centrex|cx|xc", "ycenter|ycentre|centery|centrey|cy|yc"
+_LAYOUTS: tuple[tuple[Layout, tuple[str, ...]], ...] = (
+    ("corners", ("x0", "y0", "x1", "y1")),
+    ("corners", (_LEFT, _TOP, "xmax|maxx|x2|right|xbr", "ymax|maxy|y2|bottom|ybr")),
+    ("corner and size", (_LEFT, _TOP, *_SIZE)),
+    ("centre and size", (*_CENTRE, *_SIZE)),
+    ("point and size", ("x", "y", *_SIZE)),
+)
 _IMAGE = (
     "filepath|imagepath|imgpath|filename|imagefilename|imagefile|imagename|imgname|file|image|img|"
     "path|imageid|imgid|imageurl|url|frame"
@@ -28,8 +26,8 @@ _IMAGE_SIZE = "imagewidth|imgwidth|imagew|imgw|width", "imageheight|imgheight|im
 _CLASS = (  # in falling order of certainty
     "(class|label|category)name",
     "class(es)?|labels?|category|species",
-    "name|tag|type|object|.+(class|label|category|type)",
     "(class|label|category)id|cls",
+    "name|tag|object|(?!file|image|shape|annotation|mime).*(class|label|category|type)",
 )
 
 
@@ -51,6 +49,8 @@ class Columns:
         layout, box = box_columns(header) or ("corners", ())
         if twice := [names[column] for column in box if names.count(names[column]) > 1]:
             raise ValueError(f"has two columns named {twice[0]}; remove one")
+        if "x3" in names or any("%" in header[column] for column in box):
+            raise ValueError("has polygons or percentages; give boxes, in pixels or in fractions")
         free = {column: name for column, name in enumerate(names) if name and column not in box}
 
         def take(choices: str) -> int | None:
@@ -68,7 +68,7 @@ class Columns:
 
 def box_columns(header: list[str]) -> tuple[Layout, tuple[int, ...]] | None:
     names = _plain(header)
-    for layout, wanted in _LAYOUTS.items():
+    for layout, wanted in _LAYOUTS:
         found = [[names.index(n) for n in choices.split("|") if n in names] for choices in wanted]
         if all(found):
             return layout, tuple(columns[0] for columns in found)

@@ -26,6 +26,7 @@ def read(folder: Folder, files: list[File]) -> Dataset:
                     name = class_name(label.findtext("name"))
                     dataset.classes.setdefault(name, len(dataset.classes) + 1)
             for entry in _frames(root) if root.findall("track") else root.iterfind("image"):
+                entry.set("subset", entry.get("subset") or root.findtext("meta/*/subset", ""))
                 with dataset.faults_at(f"{file}: {entry.get('name')}"):
                     _read_image(entry, file, folder, dataset)
     return dataset
@@ -72,7 +73,7 @@ def _box(shape: Element) -> Box | None:
     match shape.tag:
         case "box":
             x1, y1, x2, y2 = values("xtl", "ytl", "xbr", "ybr")
-            return parsing.turned_box((x1, y1, x2, y2), ((x1 + x2) / 2, (y1 + y2) / 2), degrees)
+            return parsing.turned_box((x1, y1, x2, y2), degrees)
         case "ellipse":
             x, y, across, down = values("cx", "cy", "rx", "ry")
             return parsing.ellipse_box((x, y), (across, down), degrees)

@@ -75,7 +75,8 @@ def _regions(task: Any, image: str, dataset: Dataset) -> list[Region] | None:
     """What a person drew, and never a model's predictions. None if nobody finished the task."""
     if "data" not in task:  # JSON-MIN, which has a list of regions under each control's name
         lists = [value for value in task.values() if isinstance(value, list)]
-        return [region for regions in lists for region in regions if isinstance(region, dict)]
+        drawn = [region for regions in lists for region in regions if isinstance(region, dict)]
+        return drawn if drawn or task.get("annotation_id") else None
     annotations = task.get("annotations") or task.get("completions") or []
     if not (done := [each for each in annotations if not each.get("was_cancelled")]):
         return None
@@ -108,5 +109,5 @@ def _box(region: Region, size: Size | None) -> Box | None:
         return parsing.ellipse_box(point("x", "y"), point("radiusX", "radiusY"), degrees)
     if "x" in region or "width" in region:
         (x, y), (width, height) = point("x", "y"), point("width", "height")
-        return parsing.turned_box((x, y, x + width, y + height), (x, y), degrees)
+        return parsing.turned_box((x, y, x + width, y + height), degrees, (x, y))
     return None

@@ -57,6 +57,9 @@ def _labels(shapes: list[Any], image: str, dataset: Dataset) -> tuple[Label, ...
             dataset.note_shapes(image, [kind])
             continue
         name, box = class_name(shape["label"]), _box(kind, shape["points"])
+        if name in ("__ignore__", "_background_"):
+            dataset.note_shapes(image, [name])
+            continue
         key = (name, group) if kind == "polygon" and group is not None else index
         if part := objects.get(key):
             box = hull([box[:2], box[2:], part.box[:2], part.box[2:]])

@@ -40,8 +40,10 @@ def xml_in(file: File) -> Element:
         raise ValueError(
             "declares XML entities, which can expand without end; remove them"
         ) from None
-    except (ParseError, LookupError) as error:
+    except ParseError as error:
         raise ValueError(f"not valid XML ({error})") from None
+    except (LookupError, ValueError) as error:
+        raise ValueError(f"{error}; save it again as UTF-8") from None
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     return root
@@ -77,10 +79,11 @@ def hull(points: Iterable[Sequence[Any]]) -> Box:
     return min(xs), min(ys), max(xs), max(ys)
 
 
-def turned_box(box: Box, pivot: Point, degrees: float) -> Box:
-    """The upright box around one that is turned clockwise."""
+def turned_box(box: Box, degrees: float, pivot: Point | None = None) -> Box:
+    """The upright box around one that is turned clockwise, by default about its centre."""
     if not degrees:
         return box
+    pivot = pivot or ((box[0] + box[2]) / 2, (box[1] + box[3]) / 2)
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     corners = [(x - pivot[0], y - pivot[1]) for x in box[::2] for y in box[1::2]]
     return hull((pivot[0] + x * cos - y * sin, pivot[1] + x * sin + y * cos) for x, y in corners)

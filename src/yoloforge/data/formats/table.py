@@ -68,7 +68,9 @@ def _read_table(file: File, descriptions: dict[str, str], folder: Folder, datase
     columns = Columns.of(header)
     by_image = _by_image(rows, header, columns, file, folder, dataset)
     if columns.name is None:
-        dataset.note("no_class_column", file.name, "has no class column; every box is an 'object'")
+        dataset.note("class_column", file.name, "has no class column; every box is an 'object'")
+    elif not re.search("(?i)class|label", chosen := header[columns.name]):
+        dataset.note("class_column", file.name, f"the classes are read from the column {chosen!r}")
 
     numeric = (*columns.box, *columns.image_size)
     cells = {row[c] for own in by_image.values() for _, row in own for c in numeric}
@@ -118,12 +120,12 @@ def _by_image(
         if image := folder.image_named(name, file, split):
             by_image[image, split or folder.split(image)] += own
         else:
-            dataset.note_missing(name, f"{file.name}:{own[0][0]}")
+            dataset.note_missing(name, file.name)
     return by_image
 
 
 def _number_parser(cells: set[str], separator: str) -> Callable[[str, str], float]:
-    """1,234 is read by how the table's other numbers are written."""
+    """Beside 2,5 the cell 1,234 is a fraction. Beside 2.5 it is thousands. Beside 25, who knows."""
     sure = [cell for cell in cells if not _LIKE_THOUSANDS.fullmatch(cell)]
     marks = {found[0] for cell in sure if (found := re.search(r"[.,](?=[^.,]*$)", cell))}
     has_pixels = any(cell.isdecimal() and int(cell) > 1 for cell in sure)

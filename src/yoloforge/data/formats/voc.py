@@ -1,11 +1,19 @@
 """Pascal VOC: an XML file for each image, and splits in ImageSets/Main or in folder names."""
 
+from collections import defaultdict
 from xml.etree.ElementTree import Element
 
 from yoloforge.data.folder import Folder, stem_and_suffix, written_parts
-from yoloforge.data.formats.parsing import declared_size, has_root, is_set, number, xml_in
+from yoloforge.data.formats.parsing import (
+    declared_size,
+    has_root,
+    is_set,
+    number,
+    turned_box,
+    xml_in,
+)
 from yoloforge.data.records import SPLITS, Dataset, Label, Record, class_name
-from yoloforge.data.splits import split_named
+from yoloforge.data.splits import split_called
 from yoloforge.data.tree import File
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -19,6 +27,7 @@ def label_files(folder: Folder) -> list[File]:
 def read(folder: Folder, files: list[File]) -> Dataset:
     dataset = Dataset("voc")
     listed = _listed_splits(folder, dataset)
+    listed_splits = set(listed.values())
     for file in files:
         with dataset.faults_at(file):
             root = xml_in(file)
@@ -30,8 +39,8 @@ def read(folder: Folder, files: list[File]) -> Dataset:
             if not (image := folder.image_of(file, _text(root, "filename"))):
                 dataset.note("missing_image", file.name, "has no image; left out")
                 continue
-            split = listed.get(file.stem) or folder.split(file) or folder.split(image)
-            if listed and split is None:
+            split = listed.get(file) or folder.split(file) or folder.split(image)
+            if "train" in listed_splits and split is None:
                 dataset.note("unlisted_image", image.name, "in no list of ImageSets; left out")
                 continue
             dataset.records.append(Record(image.name, image.read, labels, file.name, split, size))
@@ -45,24 +54,28 @@ def _text(element: Element, tag: str) -> str:
 def _label(element: Element) -> Label:
     x1, y1, x2, y2 = (number(_text(element, f"bndbox/{tag}"), f"<{tag}>") for tag in _CORNERS)
     name, difficult = class_name(_text(element, "name")), is_set(_text(element, "difficult"))
-    return Label(name, (x1, y1, x2, y2), crowd=difficult)
+    degrees = _text(element, "attributes/attribute[name='rotation']/value")  # as CVAT exports it
+    return Label(name, turned_box((x1, y1, x2, y2), number(degrees or 0, "rotation")), difficult)
 
 
-def _listed_splits(folder: Folder, dataset: Dataset) -> dict[str, str]:
-    """The split of each stem in its lists. Where they overlap, the held-out split wins."""
-    # A class has lists of its own, such as cat_train.txt, and so have VOC's other tasks.
-    lists = [f for f in folder.with_suffix(".txt") if f.stem.isalpha() and split_named(f.stem)]
-    lists = [file for file in lists if "main" in file.folders] or lists
-    stems = {file.stem for file in folder.with_suffix(".xml")}
-    listed = {}
-    for split in SPLITS:
-        for file in (file for file in lists if split_named(file.stem) == split):
-            for parts in filter(None, map(written_parts, file.text().splitlines())):
-                stem = stem_and_suffix(parts[-1].removesuffix(".xml"))[0]
-                stem = stem if stem in stems else stem.partition(" ")[0]  # as in `000005 -1`
-                if stem in stems:
-                    listed[stem] = split
-                else:
-                    message = f"listed in {file.name}, but has no XML file; left out"
-                    dataset.note("missing_label_file", parts[-1], message)
+def _listed_splits(folder: Folder, dataset: Dataset) -> dict[File, str]:
+    """The split of each XML file that a list names. Where lists overlap, the held-out one wins."""
+    lists = [file for file in folder.with_suffix(".txt") if split_called(file.stem)]
+    lists = [file for file in lists if "main" in file.folders] or lists  # not Segmentation/
+    by_tail = defaultdict(list)
+    for file in folder.with_suffix(".xml"):
+        for depth in range(len(file.folders) + 1):
+            by_tail[file.stem, *file.folders[:depth]].append(file)
+
+    listed: dict[File, str] = {}
+    for split, file in ((s, f) for s in SPLITS for f in lists if split_called(f.stem) == s):
+        for line in filter(written_parts, file.text().splitlines()):
+            name, *folders = reversed(written_parts(line))
+            stem = stem_and_suffix(name.removesuffix(".xml"))[0]
+            tails = ((stem, *folders[:depth]) for depth in range(len(folders), -1, -1))
+            if found := next((by_tail[tail] for tail in tails if tail in by_tail), None):
+                listed |= dict.fromkeys(found, split)
+            else:
+                message = f"listed in {file.name}, but has no XML file; left out"
+                dataset.note("missing_label_file", line.strip(), message)
     return listed

@@ -11,13 +11,13 @@ from yoloforge.data.tree import File
 _ROW = re.compile(r'(?m)^[ \t"]*\w[\w.]*([ \t,;"]+[-+]?\.?\d[-+.\de]*){3,}[ \t,;"]*(#.*)?$')
 _NUMBERS = re.compile(r"^\W*\d\S*$|\d[\s.,;]+[-.\dn].*[\dn][\s.,;]+[-.\dn]")
 """A row that is meant as a label, and not as a title."""
-_NO_OBJECTS = re.compile("background|negative|empty")
+_NO_OBJECTS = re.compile("backgrounds?|negatives?|empty")
 
 
 def label_files(folder: Folder) -> list[File]:
     if not (folder.is_whole or folder.offered(".yaml", ".yml", ".data", ".names", ".txt")):
         return []
-    files = [file for file in folder.with_suffix(".txt") if not yolo_layout.is_name_list(file)]
+    files = [f for f in folder.with_suffix(".txt") if not yolo_layout.is_name_list(f, folder)]
     return files if any(map(_has_rows, list(filter(folder.has_image_for, files)) or files)) else []
 
 
@@ -41,11 +41,15 @@ def read(folder: Folder, files: list[File]) -> Dataset:
 
     listed = yolo_layout.listed_splits(config, folder, dataset)
     listed_splits = set(listed.values())  # a folder of any other split was forgotten, and is kept
+    lost = [finding.file for finding in dataset.findings if finding.kind == "missing_folder"]
     labelled_folders, strays = {image.folders for image in label_file}, []
+    unlabelled_splits = set(HELD_OUT) - set(map(folder.split, label_file))
     for image in folder.images:
         rows = label_file.get(image)
         split = listed.get(image) or folder.split(image) or (folder.split(rows) if rows else None)
-        if listed and image not in listed and (split is None or split in listed_splits):
+        if image not in listed and (
+            (split or "train") in listed_splits or (lost and listed and not split)
+        ):
             dataset.note("unlisted_image", image.name, "in none of the dataset's splits; left out")
             strays.append(image.name)
         elif rows:
@@ -59,17 +63,15 @@ def read(folder: Folder, files: list[File]) -> Dataset:
         elif (
             image.folders in labelled_folders
             or image in listed
-            or split in HELD_OUT
-            or _NO_OBJECTS.search("/".join(image.folders))
+            or split in unlabelled_splits
+            or any(map(_NO_OBJECTS.fullmatch, image.folders))
         ):
             dataset.note("missing_label_file", image.name, "has no label file; kept as background")
             dataset.records.append(Record(image.name, image.read, (), image.name, split))
         else:  # masks, previews, or images that nobody has labelled yet
             dataset.note("unlisted_image", image.name, "its folder has no labels; left out")
-    for finding in dataset.findings:
-        if strays and finding.kind == "missing_folder":
-            cause = f"has no images, and {strays[0]!r} is in no split; mend that path"
-            dataset.fault(finding.file, cause)
+    if lost and strays:
+        dataset.fault(lost[0], f"has no images, and {strays[0]!r} is in no split; mend that path")
     return dataset
 
 
@@ -92,13 +94,13 @@ def _read_rows(
 
 
 def _fields(row: str) -> list[str]:
-    """Splits at spaces or semicolons, where a comma is a decimal mark, or else at commas."""
+    """Of `0 0.5 ...`, `0;0,5;...`, `0, 0.5, ...`, `0,0.5,...` or `0,"0,5",...`."""
     if not ("," in row or ";" in row or '"' in row):
         return row.split()
     fields = [field.strip(',"') for field in re.split(r"[\s;]+", row)]
-    if len(list(filter(None, fields))) < 5:
-        fields = re.findall(r'(?<=")[\d,]+(?=")(?<!",)|[^\s;,"]+', row)
-    return [field.strip(",").replace(",", ".") for field in fields if field.strip(",")]
+    if len(list(filter(None, fields))) < 5:  # so it is the commas that separate
+        fields = re.findall(r'"[^"]*"|[^\s;,"]+', row)
+    return [field.strip('"').replace(",", ".") for field in fields if field.strip('"')]
 
 
 def _label(fields: list[str], names: dict[int, str]) -> tuple[Label | None, list[str]]:

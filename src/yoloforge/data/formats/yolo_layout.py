@@ -15,9 +15,9 @@ _TITLE = re.compile(r"(?i)#.+|.+:|(class(es)?|labels?|categor(y|ies))[ _]?(names
 _NUMBERED = re.compile(r"(\d+)(?:\s*[:,;=]\s*|\s+)(.+)")
 
 
-def is_name_list(file: File) -> bool:
+def is_name_list(file: File, folder: Folder) -> bool:
     is_text_list = file.suffix == ".txt" and bool(_NAME_LIST.fullmatch(file.stem))
-    return is_text_list or file.suffix in (".names", ".labels")
+    return (is_text_list and not folder.has_image_for(file)) or file.suffix in (".names", ".labels")
 
 
 class Config(NamedTuple):
@@ -29,7 +29,8 @@ class Config(NamedTuple):
 def read_config(folder: Folder) -> Config:
     configs = []
     for file in folder.offered(".yaml", ".yml"):
-        if "names" in file.sniff() and isinstance(found := parse_yaml(file.text(), file), dict):
+        might_be = re.search(r"""\bnames["']?\s*:""", file.sniff())
+        if might_be and isinstance(found := parse_yaml(file.text(), file), dict):
             values = {str(key).lower(): value for key, value in found.items()}
             configs += [Config(file, values)] if "names" in values else []
     for file in [] if configs else folder.offered(".data"):
@@ -56,6 +57,10 @@ def read_names(config: Config, folder: Folder, dataset: Dataset) -> dict[int, st
     if (count := str(config.values.get("nc"))).isdecimal() and int(count) != len(by_id):
         cause = f"counts {count} classes, but {file.name} names {len(by_id)}; mend one of them"
         dataset.fault(config.file, cause)
+    for other in _name_lists(folder) if folder.is_whole and file is config.file else []:
+        if not set(enumerate(_lines(other))) <= set(by_id.items()):
+            cause = f"names other classes than {file.name}; give the right file as the source"
+            dataset.fault(other, cause)
     for number, name in by_id.items():
         if (first := dataset.classes.setdefault(name, number)) != number:
             message = f"classes {first} and {number} are both {name!r}; merged"
@@ -67,12 +72,19 @@ def _is_name(value: object) -> bool:
     return not isinstance(value, list | dict | None) and bool(str(value).strip())
 
 
+def _name_lists(folder: Folder) -> list[File]:
+    """Only the source, if it is one."""
+    files = [file for file in folder.files if is_name_list(file, folder)]
+    return [file for file in files if file.path == str(folder.source)] or files
+
+
+def _lines(file: File) -> tuple[str, ...]:
+    lines = (line.strip().strip('",;') for line in file.text().splitlines())
+    return tuple(class_name(line) for line in lines if line.strip())
+
+
 def _name_list(folder: Folder, dataset: Dataset) -> tuple[File, list[str] | dict[str, str]]:
-    offered = folder.offered(".labels", ".names", ".txt")
-    lists = {
-        tuple(filter(None, (line.strip().strip('",;') for line in f.text().splitlines()))): f
-        for f in list(filter(is_name_list, offered)) or filter(is_name_list, folder.files)
-    }
+    lists = {_lines(file): file for file in _name_lists(folder)}
     if len(lists) != 1:
         found = " and ".join(map(str, lists.values())) + " disagree" if lists else "found none"
         raise DatasetError(
@@ -89,7 +101,12 @@ def _name_list(folder: Folder, dataset: Dataset) -> tuple[File, list[str] | dict
         dataset.note("heading_row", file.name, f"line 1, {lines[0][:40]!r}, is no class; skipped")
         lines = lines[1:]
     numbered = {match[1]: match[2] for match in map(_NUMBERED.fullmatch, lines) if match}
-    is_numbered = len(numbered) == len(lines) and "0" in numbered
+    if lines[1:] and list(numbered) == [str(number + 1) for number in range(len(lines))]:
+        raise DatasetError(
+            f"{file}: its lines seem to be numbered from 1, but YOLO's classes count from 0; "
+            "name the classes in data.yaml"
+        )
+    is_numbered = len(set(numbered.values())) == len(lines) and "0" in numbered
     return file, numbered if is_numbered else list(lines)
 
 
@@ -111,13 +128,15 @@ def listed_splits(config: Config, folder: Folder, dataset: Dataset) -> dict[File
         and any(stem_and_suffix(line.strip())[1] for line in file.sniff(4096).splitlines())
     ]
     listed: dict[File, str] = {}
+    base = config.values.get("path") or ""
     for split, entry in sorted(entries, key=lambda pair: SPLITS.index(pair[0])):
-        images = _images_in(entry, split, folder, dataset)
-        others = set(listed.values()) - {split}
+        images = _images_in(f"{base}/{entry}", split, folder, dataset)
+        earlier_splits = set(listed.values()) - {split}
+        left_over = {listed[image] for image in listed.keys() - images}
         if not images:
             message = f"is given as {split}, but has no images here; passed over"
             dataset.note("missing_folder", entry, message)
-        elif others - {listed[image] for image in listed.keys() - images}:  # it would empty one
+        elif earlier_splits - left_over:
             message = f"{split} repeats images of another split; a {split} split is made instead"
             dataset.note("repeated_split", entry, message)
         else:
@@ -152,5 +171,6 @@ def _images_in(entry: str, split: str, folder: Folder, dataset: Dataset) -> list
         if image := folder.image_named(line, found[0], split):
             images.append(image)
         else:
-            dataset.note_missing(line, found[0].name)
+            message = f"listed in {found[0].name}, but there is no such image; left out"
+            dataset.note("missing_image", line, message)
     return images
