@@ -23,6 +23,7 @@ stages:
       - pipeline/ingest.py
       - build/fingerprints/ingest.json
       - build/fingerprints/data.json
+      - build/fingerprints/fixes.json
       - ${data.source}
     params: [data, model.resolution]
     outs:
@@ -125,6 +126,8 @@ stages:
       - build/fingerprints/export.json
       - build/dataset/train.json
       - build/dataset/train
+      - build/dataset/val.json
+      - build/dataset/val
       - build/train
     params: [export]
     outs:
@@ -147,6 +150,20 @@ stages:
       - reports/metrics.json:
           cache: false
 
+  folds:
+    cmd: python pipeline/folds.py
+    deps:
+      - pipeline/folds.py
+      - build/fingerprints/folds.json
+      - build/dataset/train.json
+      - build/dataset/train
+      - build/start
+      - build/anchors.json
+      - build/search/best.json
+    params: [seed, model, train, inspect.folds]
+    outs:
+      - build/folds
+
   inspect:
     cmd: python pipeline/inspect_errors.py
     deps:
@@ -157,6 +174,8 @@ stages:
       - build/search
       - build/pretrain/phases.json
       - build/train/run.json
+      - build/export/card.json
+      - build/folds
       - reports/audit.json
       - reports/anchors.png
       - reports/training.csv

@@ -97,4 +97,5 @@ evaluate:
   resolutions: []         # further input sizes to score the model at
 
 inspect:
-  confidence: 0.25        # fainter detections get no verdict
+  confidence: null        # fainter detections get no verdict; null is the best F1 on val
+  folds: 0                # 3 also finds suspect labels in train, by training three more models

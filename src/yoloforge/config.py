@@ -252,7 +252,12 @@ class EvaluateParams:
 
 @dataclass(frozen=True, kw_only=True)
 class InspectParams:
-    confidence: float = _bounded(0.25, ge=0.001, lt=1)
+    confidence: float | None = _bounded(None, ge=0.001, lt=1)
+    folds: int = _bounded(0, ge=0, le=20)
+
+    def __post_init__(self) -> None:
+        if self.folds == 1:
+            raise ValueError("one fold leaves nothing to train on; make folds 0, or 2 or more")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,6 +53,10 @@ def cell(value: object) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
+def ranged(value: float | None, interval: Sequence[float] | None) -> str:
+    return cell(value) + (" ({:.2f} to {:.2f})".format(*interval) if interval else "")
+
+
 def setting_text(value: object) -> str:
     """A setting's value, as params.yaml has it."""
     if isinstance(value, float):

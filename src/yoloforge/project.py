@@ -11,7 +11,25 @@ from yoloforge.params import changed, load_params
 from yoloforge.space import settings_of
 
 
-class Project:
+class Results:
+    """An ingested dataset, and a model's scores on it."""
+
+    def __init__(self, dataset: Path, reports: Path) -> None:
+        self.dataset, self._predictions = dataset, reports / "predictions"
+        self.audit = reports / "audit.json"
+        self.metrics = reports / "metrics.json"
+        self.class_metrics = reports / "class_metrics.json"
+        self.errors = reports / "errors.json"
+        self.report = reports / "report.html"
+
+    def labels(self, split: str) -> Path:
+        return self.dataset / f"{split}.json"
+
+    def predictions(self, split: str) -> Path:
+        return self._predictions / f"{split}.json"
+
+
+class Project(Results):
     """The project in the current folder, where DVC runs every stage."""
 
     def __init__(self) -> None:
@@ -21,12 +39,12 @@ class Project:
                 f"{Path.cwd()} has no params.yaml; go to a project, or make one: yoloforge init DIR"
             )
         build, reports = Path("build"), Path("reports")
+        super().__init__(build / "dataset", reports)
         self.build = build
         self.start_source = build / "start/source.json"
         self.start_weights = build / "start/weights.safetensors"
         self.fingerprints = build / "fingerprints"
-        self.dataset = build / "dataset"
-        self.audit = reports / "audit.json"
+        self.fixes = Path("fixes.yaml")
         self.anchors = build / "anchors.json"
         self.anchors_plot = reports / "anchors.png"
         self.best_trial = build / "search/best.json"
@@ -44,15 +62,12 @@ class Project:
         self.batch_picture = reports / "batch.jpg"
         self.exported_weights = build / "export/model.safetensors"
         self.exported_onnx = build / "export/model.onnx"
-        self.metrics = reports / "metrics.json"
-        self.class_metrics = reports / "class_metrics.json"
+        self.exported_card = build / "export/card.json"
+        self.fold_predictions = build / "folds/train.json"
         self.resolution_metrics = reports / "resolutions.json"
         self.class_plot = reports / "plots/class_ap.json"
         self.precision_recall_plot = reports / "plots/precision_recall.json"
-        self.errors = reports / "errors.json"
-        self.report = reports / "report.html"
         self.ablations = reports / "ablations"
-        self._predictions = reports / "predictions"
 
         # A queued experiment runs in a temporary copy, and DVC_ROOT then names the original.
         self.home = Path(os.environ.get("DVC_ROOT", Path.cwd()))
@@ -68,9 +83,6 @@ class Project:
     def chosen_params(self) -> Params:
         """Those of params.yaml, with the settings of the search's winner."""
         return changed(self.params, settings_of(read_json(self.best_trial)), str(self.best_trial))
-
-    def predictions(self, split: str) -> Path:
-        return self._predictions / f"{split}.json"
 
     def fingerprint(self, name: str) -> Path:
         return self.fingerprints / f"{name}.json"

@@ -1,14 +1,11 @@
 """`ablate`."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
 from yoloforge import console
 from yoloforge.ablation.plan import read_plan
-from yoloforge.errors import YoloforgeError
+from yoloforge.cli.stages import bring_up_to_date
 from yoloforge.files import write_bytes, write_json
 from yoloforge.project import Project
 
@@ -16,7 +13,7 @@ from yoloforge.project import Project
 def ablate(file: Path) -> None:
     project = Project()
     plan = read_plan(file, project.params)
-    _run_first_stages()
+    bring_up_to_date("anchors")
 
     # Imported here, so that a mistake in the file is reported before PyTorch and Ray have loaded.
     from yoloforge.ablation.results import FORMAT, summary
@@ -38,14 +35,6 @@ def ablate(file: Path) -> None:
     console.say(
         f"The figures are in {table}, the plot in {plot}, and each trial in `yoloforge runs`."
     )
-
-
-def _run_first_stages() -> None:
-    """Brings the dataset, the start and the anchors up to date, with this environment's Python."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    command = [sys.executable, "-m", "dvc", "repro", "--quiet", "anchors"]
-    if subprocess.run(command, env=os.environ | {"PATH": path}).returncode:
-        raise YoloforgeError("the first stages failed; `dvc repro anchors` says why")
 
 
 def _show(rows: list[dict[str, Any]]) -> None:

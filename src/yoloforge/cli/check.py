@@ -15,21 +15,14 @@ from yoloforge.stages.ingest import show
 _SETTINGS = ("data.format", "data.classes", "data.group", "model.resolution")
 
 
-def check(
-    path: Path,
-    images: Path | None,
-    format_name: FormatName | None,
-    assignments: list[str],
-    coco: Path | None,
-    as_json: bool,
-) -> None:
+def check(params: Params, coco: Path | None, as_json: bool) -> None:
+    path = Path(params.data.source)
     outputs = {split: coco / f"{split}.json" for split in SPLITS} if coco else {}
     for output in outputs.values():
         if output.resolve().is_relative_to(path.resolve()):
             raise YoloforgeError(f"--coco {coco} would write into the dataset; use another folder")
         if output.exists() and b'"yoloforge_format"' not in output.read_bytes():
             raise YoloforgeError(f"--coco {coco} would overwrite {output}; use another folder")
-    params = _params(path, images, format_name, assignments)
     result = audit(params.data).at(params.model.resolution)
     for split, output in outputs.items():
         write_json(output, coco_labels(result, split), indent=None)
@@ -44,12 +37,12 @@ def check(
     console.say("The dataset is fit to train on. Next: yoloforge init DIR --data ...")
 
 
-def _params(
+def dataset_params(
     path: Path, images: Path | None, format_name: FormatName | None, assignments: list[str]
 ) -> Params:
     settings = parse_assignments(assignments)
     if strays := [key for key in settings if not key.startswith(_SETTINGS)]:
-        raise YoloforgeError(f"--set {strays[0]}: check takes only {', '.join(_SETTINGS)}")
+        raise YoloforgeError(f"--set {strays[0]}: this command takes only {', '.join(_SETTINGS)}")
     document = {
         "data": {"source": str(path), "images": images and str(images), "format": format_name}
     }

@@ -1,7 +1,7 @@
 """The commands and their arguments. Each imports its work when it runs, so `--help` is quick."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -69,7 +69,7 @@ def check(
     """Read and audit a dataset, as the pipeline would."""
     from yoloforge.cli import check
 
-    check.check(path, images, format_name, settings or [], coco, as_json)
+    check.check(check.dataset_params(path, images, format_name, settings or []), coco, as_json)
 
 
 @app.command()
@@ -125,10 +125,45 @@ def ablate(file: Annotated[Path, typer.Argument(help="YAML that names the varian
 
 @app.command()
 def score(labels: Path, detections: Path, as_json: AsJson = False) -> None:
-    """Score any model's COCO results against COCO labels."""
+    """Score any model's COCO results against COCO labels, and give its errors' causes."""
     from yoloforge.cli import results
 
     results.score_files(labels, detections, as_json)
+
+
+@app.command()
+def evaluate(
+    model: Annotated[Path, typer.Argument(help="model.onnx or model.safetensors.")],
+    path: Annotated[Path, typer.Argument(help="The dataset's folder, zip archive or label file.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the report and its files.")] = Path(
+        "evaluation"
+    ),
+    images: Images = None,
+    format_name: Format = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score an exported model on another labelled dataset, with a report."""
+    from yoloforge.cli import check, evaluate
+
+    params = check.dataset_params(path, images, format_name, settings or [])
+    evaluate.evaluate(model, params.data, out, as_json)
+
+
+@app.command()
+def compare(
+    first: Annotated[str, typer.Argument(help="A run's name, a project, or a COCO results file.")],
+    second: Annotated[str, typer.Argument(help="Likewise. `.` is this project as it stands.")],
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For results files, if not this project's.")
+    ] = None,
+    split: Literal["val", "test"] = "val",
+    as_json: AsJson = False,
+) -> None:
+    """Give the difference between two models, its interval, and the images that changed."""
+    from yoloforge.cli import compare
+
+    compare.compare(first, second, labels, split, as_json)
 
 
 @app.command()
@@ -136,8 +171,9 @@ def predict(
     model: Annotated[Path, typer.Argument(help="model.onnx or model.safetensors.")],
     sources: Annotated[list[Path], typer.Argument(help="Images, folders and videos.")],
     confidence: Annotated[
-        float, typer.Option(min=0, max=1, help="The lowest score to keep.")
-    ] = 0.25,
+        float | None,
+        typer.Option(min=0, max=1, help="The lowest score to keep, if not the model's own."),
+    ] = None,
     resolution: Annotated[
         int | None, typer.Option(metavar="S", help="Another input side, for a .safetensors model.")
     ] = None,
@@ -154,10 +190,31 @@ def predict(
 
 @app.command()
 def view(port: Port = 5151) -> None:
-    """Open this project's verdicts in FiftyOne."""
+    """Open this project's labels, errors and suspects in FiftyOne."""
     from yoloforge.cli import servers
 
     servers.view(port)
+
+
+@app.command()
+def pull() -> None:
+    """Write what you tagged and edited in FiftyOne into fixes.yaml."""
+    from yoloforge.cli import labels
+
+    labels.pull()
+
+
+@app.command("labels")
+def export_labels(
+    out: Annotated[Path, typer.Argument(metavar="DIR")],
+    label_format: Annotated[
+        Literal["coco", "yolo"], typer.Option("--format", case_sensitive=False)
+    ] = "coco",
+) -> None:
+    """Export this project's images with their mended and fixed labels."""
+    from yoloforge.cli import labels
+
+    labels.export_labels(out, label_format)
 
 
 @app.command()

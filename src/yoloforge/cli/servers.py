@@ -5,7 +5,7 @@ import signal
 import webbrowser
 
 from yoloforge import console
-from yoloforge.errors import YoloforgeError
+from yoloforge.cli.stages import bring_up_to_date
 from yoloforge.project import Project
 from yoloforge.reporting.database import fiftyone_database
 from yoloforge.reporting.serving import LOOPBACK, require_free_port
@@ -13,14 +13,19 @@ from yoloforge.reporting.serving import LOOPBACK, require_free_port
 
 def view(port: int) -> None:
     project = Project()
-    if not project.errors.exists():
-        raise YoloforgeError(f"there is no {project.errors} to show yet; run `dvc repro` first")
     require_free_port(port)
+    if not project.audit.exists():
+        console.say("Reading the dataset first, with `dvc repro ingest`.")
+        bring_up_to_date("ingest")
     _stop_cleanly_on_signals()
     with fiftyone_database(project.viewer_database):
-        from yoloforge.reporting import viewer
+        from yoloforge.reporting.viewer import dataset, layout
 
-        with viewer.app(viewer.load_dataset(project), port):
+        with layout.app(dataset.up_to_date(project), port):
+            console.say(
+                "Tag a suspect's box `accept`, tag a label or an image `drop`, or edit a label. "
+                "Then run `yoloforge pull`."
+            )
             _hold_open("FiftyOne", port)
 
 

@@ -1,6 +1,6 @@
 """Checks a dataset against its images, mends harmless faults, and reports all that it did."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -9,10 +9,11 @@ from yoloforge.config import DataParams
 from yoloforge.data import classes, mending
 from yoloforge.data.comparing import same_labels
 from yoloforge.data.examining import Examiner
+from yoloforge.data.fixes import Fix, apply_fixes
 from yoloforge.data.folder import Folder
 from yoloforge.data.reading import disagreement, readings
 from yoloforge.data.records import HELD_OUT, Checked, Dataset, Finding, Splits
-from yoloforge.data.splitting import split
+from yoloforge.data.splitting import all_in_test, split
 
 FORMAT = 1
 
@@ -26,6 +27,8 @@ class Audit:
     """Kept apart, so that no edit of a test label can change what is trained."""
     splits: Splits
     findings: list[Finding]
+    fixes: Mapping[str, int]
+    """How many of the user's fixes changed each split."""
 
     def at(self, resolution: int) -> Self:
         """With findings for the boxes that are too small for a model of this resolution."""
@@ -48,7 +51,7 @@ class Audit:
         }
 
 
-def audit(data: DataParams, cache: Path | None = None) -> Audit:
+def audit(data: DataParams, cache: Path | None = None, fixes: Sequence[Fix] = ()) -> Audit:
     examiner = Examiner(cache)
     try:
         dataset, images = _agreed_reading(
@@ -59,6 +62,7 @@ def audit(data: DataParams, cache: Path | None = None) -> Audit:
         examiner.save()
     classes.settle_names(splits, data.classes or {}, dataset)
     mending.drop_repeated_boxes(_all(splits), dataset)
+    fixed = apply_fixes(fixes, splits, data.classes or {}, dataset)
     if not dataset.faults and all(x.crowd for image in splits["train"] for x in image.labels):
         dataset.fault("train", "the split has no boxes to learn from; add labelled images")
     dataset.stop_on_faults(data.source)
@@ -68,7 +72,20 @@ def audit(data: DataParams, cache: Path | None = None) -> Audit:
     for name in HELD_OUT:
         if splits[name] and not any(image.labels for image in splits[name]):
             dataset.note("unlabelled_split", name, "its images have no boxes; it will have no AP")
-    return Audit(dataset.format, learnt, test_only, splits, dataset.findings)
+    return Audit(dataset.format, learnt, test_only, splits, dataset.findings, fixed)
+
+
+def audit_for_scoring(data: DataParams, learnt: Sequence[str]) -> Audit:
+    """With every image in test, and with the classes that a model has `learnt`."""
+    examiner = Examiner(None)
+    dataset, images = _agreed_reading(readings(Folder.of(data), data.format), data.source, examiner)
+    splits = all_in_test(images, examiner, dataset)
+    classes.settle_names(splits, data.classes or {}, dataset)
+    classes.keep_learnt(splits["test"], learnt, dataset)
+    mending.drop_repeated_boxes(_all(splits), dataset)
+    dataset.stop_on_faults(data.source)
+    ids = {name: number for number, name in enumerate(learnt, 1)}
+    return Audit(dataset.format, ids, {}, splits, dataset.findings, {})
 
 
 def _all(splits: Splits) -> Iterator[Checked]:

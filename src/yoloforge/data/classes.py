@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from yoloforge.data.records import SPLITS, Checked, Dataset, Label, Splits, class_name, loosely
 from yoloforge.errors import few
@@ -81,6 +81,21 @@ def _spellings(
                 message = f"{name!r} and {first!r} differ only in case or spacing; {done}"
                 dataset.note("similar_classes", file, message, label and label.box)
     return spelt
+
+
+def keep_learnt(images: list[Checked], learnt: Sequence[str], dataset: Dataset) -> None:
+    """Gives labels the model's spelling of their class, and leaves out those that it has not."""
+    counts, examples = _tally(images)
+    alike = {loosely(name): name for name in learnt if len(loosely(name)) > _SHORT_NAME}
+    new = {name: name if name in learnt else alike.get(loosely(name)) for name in counts}
+    for name in (name for name in counts if not new[name]):
+        message = f"the model has no class {name!r}; its {counts[name]:,} boxes are left out"
+        dataset.note("unknown_class", examples[name][0], message)
+    if not any(new.values()):
+        theirs = f"the labels have {few(list(counts)) or 'none'}, and the model {few(learnt)}"
+        dataset.fault("classes", f"{theirs}; match them with --set data.classes={{theirs: ours}}")
+    for image in images:
+        image.labels = tuple(x._replace(name=n) for x in image.labels if (n := new[x.name]))
 
 
 def class_ids(splits: Splits, dataset: Dataset) -> tuple[dict[str, int], dict[str, int]]:

@@ -43,6 +43,12 @@ def split(
     return {name: [images[index] for index in members] for name, members in places.items()}
 
 
+def all_in_test(images: list[Checked], examiner: Examiner, dataset: Dataset) -> Splits:
+    places = {"test": list(range(len(images)))}
+    Copies(images, examiner, dataset).drop_repeats(places)
+    return {"train": [], "val": [], "test": [images[index] for index in places["test"]]}
+
+
 def _groups(images: list[Checked], pattern: str | None, dataset: Dataset) -> list[str | None]:
     """What `data.group` captures, or else matches, in each file's name or else in its path.
 

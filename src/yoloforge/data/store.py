@@ -4,14 +4,14 @@ A shard is the original image files, end to end. An image's COCO entry says wher
 """
 
 from collections import defaultdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from yoloforge.data.images import decode
-from yoloforge.data.records import Box, Label
+from yoloforge.data.records import Box, Label, Read
 from yoloforge.files import file_digest, read_json
 
 FORMAT = 1
@@ -31,6 +31,12 @@ def from_xywh(bbox: list[float]) -> Box:
 
 def shard_path(folder: Path, shard: int) -> Path:
     return folder / f"{shard:05}.bin"
+
+
+def _read(shard: Path, offset: int, length: int) -> bytes:
+    with shard.open("rb") as file:
+        file.seek(offset)
+        return file.read(length)
 
 
 class Split:
@@ -78,11 +84,14 @@ class Split:
     def size(self, index: int) -> tuple[int, int]:
         return self.images[index]["width"], self.images[index]["height"]
 
-    def encoded(self, index: int) -> bytes:
+    def reader(self, index: int) -> Read:
         entry = self.images[index]
-        with shard_path(self._shards, entry["shard"]).open("rb") as file:
-            file.seek(entry["offset"])
-            return file.read(entry["length"])
+        return partial(
+            _read, shard_path(self._shards, entry["shard"]), entry["offset"], entry["length"]
+        )
+
+    def encoded(self, index: int) -> bytes:
+        return self.reader(index)()
 
     def image(self, index: int) -> Image.Image:
         return decode(self.encoded(index))

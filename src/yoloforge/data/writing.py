@@ -42,8 +42,9 @@ def coco_labels(audit: Audit, split: str) -> Coco:
                     "iscrowd": int(label.crowd),
                 }
             )
+    fixes = {"fixes": audit.fixes[split]} if audit.fixes.get(split) else {}
     return {
-        "info": {"description": split, "yoloforge_format": FORMAT},
+        "info": {"description": split, "yoloforge_format": FORMAT, **fixes},
         "categories": [{"id": number, "name": name} for name, number in classes.items()],
         "images": entries,
         "annotations": annotations,

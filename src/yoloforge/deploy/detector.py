@@ -29,8 +29,12 @@ class Detector:
         """
         return cls(*load_runtime(Path(path), resolution))
 
-    def __call__(self, image: ImageLike, confidence: float = 0.25) -> Detections:
-        """Takes a path, a PIL image, or a uint8 RGB array of shape [height, width, 3]."""
+    def __call__(self, image: ImageLike, confidence: float | None = None) -> Detections:
+        """Takes a path, a PIL image, or a uint8 RGB array of shape [height, width, 3].
+
+        The default `confidence` is the model's own, `card.confidence`.
+        """
+        confidence = self.card.confidence if confidence is None else confidence
         if isinstance(image, str | os.PathLike):
             image = read_image(Path(image))
         elif isinstance(image, np.ndarray):

@@ -55,7 +55,7 @@ def _refuse_unless_ours(out: Path) -> None:
 
 
 def predict_file(
-    detector: Detector, path: Path, confidence: float, drawn: Path | None
+    detector: Detector, path: Path, confidence: float | None, drawn: Path | None
 ) -> Iterator[dict[str, Any]]:
     """One result for an image, or one for each frame of a video."""
     if drawn:
@@ -75,7 +75,7 @@ def _is_video(path: Path) -> bool:
 
 
 def _predict_video(
-    detector: Detector, path: Path, confidence: float, drawn: Path | None
+    detector: Detector, path: Path, confidence: float | None, drawn: Path | None
 ) -> Iterator[dict[str, Any]]:
     with ExitStack() as stack:
         video, writer = cv2.VideoCapture(str(path.resolve())), None

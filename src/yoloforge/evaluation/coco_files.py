@@ -31,6 +31,8 @@ class _Result(_Entry):
 
 class _Image(TypedDict):
     id: int | str
+    file_name: NotRequired[Any]
+    sha256: NotRequired[Any]
     leak: NotRequired[Any]
 
 

@@ -1,24 +1,24 @@
-"""A verdict for every box, by the matching that COCO's AP50 uses.
+"""A split's part of errors.json: a verdict for every box, and all that follows from them.
 
 A label is a hit or a miss, and a detection is a hit or a false alarm. A crowd region is ignored,
 and so is a detection that lies in one.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
-from pycocotools import mask
 
 from yoloforge.data.records import Box
-from yoloforge.data.store import Coco, from_xywh
+from yoloforge.evaluation import precision
+from yoloforge.evaluation.causes import CAUSES, CLASS, NONE, Causes
+from yoloforge.evaluation.matching import Boxes, Matches
+from yoloforge.evaluation.scoring import STANDARD_LIMIT
 
-FORMAT = 1
-MATCH_IOU = 0.5
+FORMAT = 2
 
 Verdict = Literal["hit", "miss", "false alarm", "ignored"]
-Entries = list[dict[str, Any]]
 
 
 class JudgedBox(TypedDict):
@@ -26,6 +26,10 @@ class JudgedBox(TypedDict):
     box: Box
     verdict: Verdict
     score: NotRequired[float]
+    cause: NotRequired[str]
+    iou: NotRequired[float]
+    other: NotRequired[int]
+    """The position, among the image's boxes of the other kind, of the one that `iou` is with."""
 
 
 class Counts(TypedDict):
@@ -42,71 +46,107 @@ class JudgedImage(Counts):
     detections: list[JudgedBox]
 
 
-def judge(labels: Coco, results: Entries, confidence: float) -> list[JudgedImage]:
-    """Every image, those with the most errors first. Fainter detections play no part."""
-    names = {category["id"]: category["name"] for category in labels["categories"]}
-    truths, detections = defaultdict(list), defaultdict(list)
-    for entry in labels["annotations"]:
-        truths[entry["image_id"]].append(entry)
-    for entry in sorted(results, key=lambda entry: -entry["score"]):
-        if entry["score"] >= confidence:
-            detections[entry["image_id"]].append(entry)
+def uncertainty_and_causes(matches: Matches) -> dict[str, Any]:
+    """Of every detection that standard AP counts, however faint."""
+    matches = matches.limited(STANDARD_LIMIT)
+    aps, causes = (
+        precision.all_aps(matches, precision.resamples(matches.images)),
+        Causes.of(matches),
+    )
+    counts, lost = causes.counts(), causes.ap_lost()
+    classes = {}
+    for category, name in enumerate(matches.names):
+        own = precision.named_aps(aps[:, :, [category]])
+        classes[name] = {key: precision.point(values) for key, values in own.items()}
+        classes[name] |= {"intervals": {key: precision.interval(v) for key, v in own.items()}}  # type: ignore[dict-item]
+    return {
+        "errors": {name: {"count": counts[name], "ap_lost": lost[name]} for name in CAUSES},
+        "intervals": {key: precision.interval(v) for key, v in precision.named_aps(aps).items()},
+        "classes": classes,
+    }
 
-    def judged(entries: Entries, verdicts: list[Verdict]) -> list[JudgedBox]:
-        boxes = []
-        for entry, verdict in zip(entries, verdicts, strict=True):
-            name, corners = names[entry["category_id"]], from_xywh(entry["bbox"])
-            boxes.append(JudgedBox(label=name, box=corners, verdict=verdict))
-            if "score" in entry:
-                boxes[-1]["score"] = entry["score"]
-        return boxes
+
+def inspect_split(matches: Matches, confidence: float) -> dict[str, Any]:
+    """Counts are of the detections that reach `confidence`. AP, and what is lost of it, is not."""
+    causes, document = Causes.of(matches.above(confidence)), uncertainty_and_causes(matches)
+    for name, count in causes.counts().items():
+        document["errors"][name]["count"] = count
+    images = judge(causes)
+    boxes = [box for image in images for box in image["labels"] + image["detections"]]
+    by_class: dict[str, list[JudgedBox]] = {name: [] for name in matches.names}
+    for box in boxes:
+        by_class[box["label"]].append(box)
+    for name, own in by_class.items():
+        document["classes"][name] |= _count(own)
+    return document | {
+        **_count(boxes),
+        "confusion": _confusion(causes),
+        "curves": precision.curves(matches.limited(STANDARD_LIMIT)),
+        "images": images,
+    }
+
+
+def judge(causes: Causes) -> list[JudgedImage]:
+    """Every image, those with the most errors first."""
+    matches, nearest, of_truth = causes.matches, causes.nearest, causes.of_truth
+    truth, found, hit = matches.truth, matches.found, matches.label_hit
+
+    def judged(boxes: Boxes, row: int, verdict: Verdict, cause: int) -> JudgedBox:
+        box = JudgedBox(
+            label=matches.names[boxes.category[row]], box=boxes.box(row), verdict=verdict
+        )
+        if cause != NONE:
+            box["cause"] = CAUSES[cause]
+        return box
 
     images = []
-    for index, image in enumerate(labels["images"]):
-        truth, found = truths[image["id"]], detections[image["id"]]
-        of_truth, of_found = _match(truth, found)
-        boxes = judged(truth, of_truth), judged(found, of_found)
-        counts, file = _count(*boxes), image["file_name"]
+    for index, (ours, theirs) in enumerate(
+        zip(found.by_image(matches.images), truth.by_image(matches.images), strict=True)
+    ):
+        labels, detections = [], []
+        for row in theirs:
+            verdict: Verdict = "hit" if of_truth[row] == NONE else "miss"
+            labels.append(
+                judged(truth, row, "ignored" if truth.crowd[row] else verdict, of_truth[row])
+            )
+            if (other := nearest[row]) != NONE:
+                labels[-1].update(
+                    {"iou": round(float(causes.iou[other]), 3), "other": int(other - ours[0])}
+                )
+        for row in ours:
+            verdict = "ignored" if causes.of_found[row] == NONE else "false alarm"
+            detections.append(
+                judged(found, row, "hit" if hit[row] >= 0 else verdict, causes.of_found[row])
+            )
+            detections[-1]["score"] = float(found.score[row])
+            if (other := causes.about[row]) != NONE:
+                detections[-1].update(
+                    {"iou": round(float(causes.iou[row]), 3), "other": int(other - theirs[0])}
+                )
+        file, counts = matches.labels["images"][index].get("file_name"), _count(labels + detections)
         images.append(
-            JudgedImage(index=index, file=file, **counts, labels=boxes[0], detections=boxes[1])
+            JudgedImage(index=index, file=file, **counts, labels=labels, detections=detections)
         )
     return sorted(images, key=lambda image: -image["misses"] - image["false_alarms"])
 
 
-def _match(truth: Entries, found: Entries) -> tuple[list[Verdict], list[Verdict]]:
-    """Each detection, surest first, takes the free label of its class that it overlaps most."""
-    of_truth: list[Verdict] = ["ignored" if entry["iscrowd"] else "miss" for entry in truth]
-    of_found: list[Verdict] = ["false alarm"] * len(found)
-    if not (truth and found):
-        return of_truth, of_found
-    crowd = np.array([entry["iscrowd"] for entry in truth], bool)
-    classes = np.array([entry["category_id"] for entry in truth])
-    # With a crowd region, the overlap is the share of the detection that lies in it.
-    overlaps = mask.iou([e["bbox"] for e in found], [e["bbox"] for e in truth], crowd.tolist())
-    free = ~crowd
-    for number, (entry, overlap) in enumerate(zip(found, overlaps, strict=True)):
-        close = (overlap >= MATCH_IOU) & (classes == entry["category_id"])
-        if (close & free).any():
-            best = max(reversed(np.flatnonzero(close & free)), key=overlap.__getitem__)
-            free[best], of_truth[best], of_found[number] = False, "hit", "hit"
-        elif (close & crowd).any():
-            of_found[number] = "ignored"
-    return of_truth, of_found
+def _count(boxes: Iterable[JudgedBox]) -> Counts:
+    verdicts = Counter(box["verdict"] for box in boxes)
+    hits = verdicts["hit"] // 2  # each is a label and a detection
+    return Counts(hits=hits, misses=verdicts["miss"], false_alarms=verdicts["false alarm"])
 
 
-def _count(labels: Iterable[JudgedBox], detections: Iterable[JudgedBox]) -> Counts:
-    verdicts = Counter(box["verdict"] for box in labels)
-    false_alarms = sum(box["verdict"] == "false alarm" for box in detections)
-    return Counts(hits=verdicts["hit"], misses=verdicts["miss"], false_alarms=false_alarms)
-
-
-def summarise(images: list[JudgedImage], classes: Iterable[str]) -> dict[str, Any]:
-    """A split's part of errors.json: its counts, overall and by class, and then its images."""
-    labels = [box for image in images for box in image["labels"]]
-    detections = [box for image in images for box in image["detections"]]
-    by_class: dict[str, tuple[list[JudgedBox], list[JudgedBox]]] = {c: ([], []) for c in classes}
-    for side, boxes in enumerate((labels, detections)):
-        for box in boxes:
-            by_class[box["label"]][side].append(box)
-    counts = {name: _count(*boxes) for name, boxes in by_class.items()}
-    return {**_count(labels, detections), "classes": counts, "images": images}
+def _confusion(causes: Causes) -> list[dict[str, Any]]:
+    """Each label and each detection counts once. None stands for no box."""
+    matches, nearest = causes.matches, causes.nearest
+    names, truth, found = [*matches.names, None], matches.truth, matches.found
+    paired = np.where(np.isin(causes.of_truth, (NONE, CLASS)), nearest, NONE)[matches.counts[0]]
+    pairs = Counter(
+        zip(truth.category[matches.counts[0]], np.append(found.category, NONE)[paired], strict=True)
+    )
+    alone = np.setdiff1d(np.flatnonzero(causes.of_found != NONE), paired)
+    pairs.update((NONE, category) for category in found.category[alone])
+    return [
+        {"label": names[label], "detected": names[detected], "count": count}
+        for (label, detected), count in pairs.most_common()
+    ]

@@ -17,8 +17,8 @@ from yoloforge.models.families import (
     scale_width,
 )
 
-FORMAT = 2
-"""Format 1 has fewer fields, and reads as their defaults."""
+FORMAT = 3
+"""Earlier formats have fewer fields, and read as their defaults."""
 _KEY = "yoloforge"
 
 
@@ -37,6 +37,8 @@ class Card(Design):
     """Whether `yoloforge import` wrote the file, and so may write it again."""
     fused: bool = False
     max_detections: int = 300
+    confidence: float = 0.25
+    """The predictor's threshold. An export has the one with the best F1 on val."""
 
     @classmethod
     def of(cls, design: Design, classes: tuple[str, ...], anchors: Anchors) -> "Card":

@@ -1,27 +1,29 @@
 """The report's section on the data: its balance, its boxes, and its findings in pictures."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from yoloforge.data.mending import SMALL_PX, narrow_side
-from yoloforge.data.records import SPLITS, Box, Size
+from yoloforge.data.records import Box, Size
 from yoloforge.data.store import Split
-from yoloforge.files import read_json
-from yoloforge.project import Project
-from yoloforge.reporting.plots import STYLE, data_url, log_scale, picture_url, png
+from yoloforge.reporting.pictures import Mark, label_marks, panel
+from yoloforge.reporting.plots import STYLE, data_url, log_scale, png
 
-_PICTURES, _PICTURE_SIDE = 4, 360
-_LEAST_WINDOW_PX = 96
+_PICTURES = 4
 _SHOWN_WHOLE = ("ambiguous_rotation", "resized_image", "rotated_labels")
 _SPLIT_COLOURS = {"train": "#1c4fd8", "val": "#0f9d76", "test": "#d9730d"}
 
 
-def audit_section(project: Project, resolution: int) -> dict[str, Any]:
-    """What audit.html shows. `resolution` is that of the trained model."""
-    audit, splits = read_json(project.audit), [Split(project.dataset, name) for name in SPLITS]
+def audit_section(
+    audit: dict[str, Any], by_name: Mapping[str, Split], resolution: int
+) -> dict[str, Any]:
+    """What audit.html shows. `resolution` is that of the model."""
+    splits = [split for split in by_name.values() if len(split)]
+    first = splits[0].name
     places = {e["file_name"]: (s, index) for s in splits for index, e in enumerate(s.images)}
     kinds: dict[str, dict[str, list[Any]]] = defaultdict(lambda: {"findings": [], "figures": []})
     for finding in audit["findings"]:
@@ -30,7 +32,8 @@ def audit_section(project: Project, resolution: int) -> dict[str, Any]:
         files = [file for file in (finding["file"], finding.get("other")) if file in places]
         is_visible = box or "other" in finding or finding["kind"] in _SHOWN_WHOLE
         if files and is_visible and len(kind["figures"]) < _PICTURES:
-            panels = [_panel(*places[file], box) for file in files]
+            doubted = [Mark(box, "false-alarm", finding["message"])] if box else []
+            panels = [panel(*places[f], label_marks(*places[f]) + doubted, box) for f in files]
             kind["figures"].append(finding | {"panels": panels})
 
     objects = {split.name: _objects(split) for split in splits}
@@ -40,13 +43,14 @@ def audit_section(project: Project, resolution: int) -> dict[str, Any]:
         for name, own in objects.items()
     }
     return audit | {
+        "splits": {name: audit["splits"][name] for name in counts},
         "kinds": kinds,
         "balance": {
-            name: [counts[split][name] for split in SPLITS]
-            for name in sorted(audit["classes"], key=lambda name: -counts["train"][name])
+            name: [own[name] for own in counts.values()]
+            for name in sorted(audit["classes"], key=lambda name: -counts[first][name])
         },
-        "small": {"px": SMALL_PX, "boxes": sum(side < SMALL_PX for side in sides["train"])},
-        "plot": data_url("png", _boxes_plot(sides, objects["train"], resolution)),
+        "small": {"px": SMALL_PX, "boxes": sum(side < SMALL_PX for side in sides[first])},
+        "plot": data_url("png", _boxes_plot(sides, objects[first], resolution)),
     }
 
 
@@ -59,27 +63,9 @@ def _objects(split: Split) -> list[tuple[str, Box, Size]]:
     ]
 
 
-def _panel(split: Split, index: int, box: Box | None) -> dict[str, Any]:
-    """An image with its labels, or as much of it as shows `box` and its surroundings."""
-    width, height = across, down = split.size(index)
-    x = y = 0
-    if box:
-        reach = max(2 * (box[2] - box[0]), 2 * (box[3] - box[1]), _LEAST_WINDOW_PX)
-        across, down = round(min(width, reach * 4 / 3)), round(min(height, reach))
-        x = round(np.clip((box[0] + box[2] - across) / 2, 0, width - across))
-        y = round(np.clip((box[1] + box[3] - down) / 2, 0, height - down))
-    picture = split.image(index).crop((x, y, x + across, y + down))
-    return {
-        "file": split.images[index]["file_name"],
-        "window": (x, y, across, down),
-        "url": picture_url(picture, _PICTURE_SIDE),
-        "labels": split.labels[index],
-    }
-
-
 @STYLE
 def _boxes_plot(
-    sides: dict[str, list[float]], train: list[tuple[str, Box, Size]], resolution: int
+    sides: dict[str, list[float]], first: list[tuple[str, Box, Size]], resolution: int
 ) -> bytes:
     figure = Figure((9, 3.2), layout="constrained")
     sizes, places = figure.subplots(1, 2, width_ratios=(1.5, 1))
@@ -96,9 +82,9 @@ def _boxes_plot(
     log_scale(sizes.xaxis)
     sizes.legend()
 
-    centres = np.array([((b[0] + b[2]) / 2 / w, (b[1] + b[3]) / 2 / h) for _, b, (w, h) in train])
+    centres = np.array([((b[0] + b[2]) / 2 / w, (b[1] + b[3]) / 2 / h) for _, b, (w, h) in first])
     *_, mesh = places.hist2d(*centres.T, bins=20, range=[[0, 1], [0, 1]], cmap="Blues")
-    places.set(title="Centres of the training boxes", ylim=(1, 0), aspect=1)
+    places.set(title=f"Box centres in {next(iter(sides))}", ylim=(1, 0), aspect=1)
     places.set(xlabel="share of the width", ylabel="share of the height")
     places.grid(False)
     figure.colorbar(mesh, label="boxes")

@@ -9,6 +9,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -20,6 +21,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 
 from yoloforge.config import Params
+from yoloforge.errors import YoloforgeError, few
 from yoloforge.files import digest, read_json
 from yoloforge.params import settings_in
 from yoloforge.project import Project
@@ -81,6 +83,11 @@ class Run:
     def log_files(self, *paths: Path) -> None:
         for path in paths:
             self._client.log_artifact(self.id, str(path))
+
+    def log_result_files(self, labels: Path, predictions: Path) -> None:
+        """So that `logged_result` can score this run again, on later labels."""
+        self._client.log_artifact(self.id, str(labels), "labels")
+        self._client.log_artifact(self.id, str(predictions), "predictions")
 
     def set_tag(self, name: str, value: str) -> None:
         self._client.set_tag(self.id, name, value)
@@ -185,6 +192,23 @@ def _experiment(client: MlflowClient, project: Project) -> str:
 def _git_tags() -> dict[str, str]:
     git = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=False)
     return {"mlflow.source.git.commit": git.stdout.strip()} if git.returncode == 0 else {}
+
+
+def logged_result(project: Project, name: str, split: str) -> tuple[Any, Any]:
+    """The labels and predictions of the latest finished run with this name, or id."""
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    client, experiment = _open(project)
+    runs = [run.info for run in client.search_runs([experiment], f"metrics.`{split}/hits` >= 0")]
+    run = next((info for info in runs if name in (info.run_name, info.run_id)), None)
+    if run is None:
+        known = few([str(info.run_name) for info in runs]) or "none yet"
+        raise YoloforgeError(f"{name} is no file, project or run; the latest runs are {known}")
+    with tempfile.TemporaryDirectory() as scratch:
+        labels, predictions = (
+            read_json(Path(client.download_artifacts(run.run_id, f"{kind}/{split}.json", scratch)))
+            for kind in ("labels", "predictions")
+        )
+    return labels, predictions
 
 
 def metric_names(names: Iterable[str]) -> dict[str, str]:

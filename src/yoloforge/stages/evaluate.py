@@ -1,5 +1,6 @@
 """The exported ONNX model and the original images -> predictions, scores and plots."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from yoloforge import console
@@ -11,22 +12,13 @@ from yoloforge.evaluation.detections import SCORING_CONFIDENCE
 from yoloforge.evaluation.scoring import Scored, Scores, score
 from yoloforge.files import read_json, write_json
 from yoloforge.models.card import Card
-from yoloforge.project import Project
+from yoloforge.project import Project, Results
 from yoloforge.reporting.tracking import Run, metric_names, tracked
 
 
 def run(project: Project) -> None:
-    detector, scored = Detector.load(project.exported_onnx), {}
-    for name in HELD_OUT:
-        split = Split(project.dataset, name)
-        results = _predict(detector, split)
-        write_json(project.predictions(name), results, indent=None)
-        scored[name] = score(split.coco, results)
-        if warning := scored[name].warning:
-            console.warn(f"{name}: {warning}")
-
-    write_json(project.metrics, {name: result.scores for name, result in scored.items()})
-    write_json(project.class_metrics, {name: result.by_class for name, result in scored.items()})
+    detector = Detector.load(project.exported_onnx)
+    scored = score_splits(detector, project, HELD_OUT)
     _write_plots(project, scored["test"])
     by_side = _score_at_other_sizes(project, detector.card)
     write_json(project.resolution_metrics, by_side)
@@ -34,7 +26,10 @@ def run(project: Project) -> None:
         _log(run, scored)
         for side, splits in by_side.items():
             run.log_results({f"{name}/ap_at_{side}_px": s["ap"] for name, s in splits.items()})
-        run.set_tag("test_hash", Split(project.dataset, "test").digest)
+        for name, result in scored.items():
+            run.set_tag(f"{name}_hash", Split(project.dataset, name).digest)
+            if "fixed_labels" in result.scores:
+                run.set_tag(f"{name}_labels", "fixed: not comparable with runs of another hash")
         run.log_files(project.metrics, project.class_metrics)
 
     columns = ("ap", "ap50", "ap75", "ar100")
@@ -46,6 +41,22 @@ def run(project: Project) -> None:
     for side, splits in by_side.items():
         rows += [(f"{name} at {side} px", *(s[c] for c in columns)) for name, s in splits.items()]
     console.table(["split", *map(str.upper, columns)], rows)
+
+
+def score_splits(detector: Detector, results: Results, names: Sequence[str]) -> dict[str, Scored]:
+    scored = {}
+    for name in names:
+        split = Split(results.dataset, name)
+        found = _predict(detector, split)
+        write_json(results.predictions(name), found, indent=None)
+        scored[name] = score(split.coco, found)
+        if fixes := split.coco["info"].get("fixes"):
+            scored[name].scores["fixed_labels"] = fixes
+        if warning := scored[name].warning:
+            console.warn(f"{name}: {warning}")
+    write_json(results.metrics, {name: result.scores for name, result in scored.items()})
+    write_json(results.class_metrics, {name: result.by_class for name, result in scored.items()})
+    return scored
 
 
 def _score_at_other_sizes(project: Project, card: Card) -> dict[int, dict[str, Scores]]:

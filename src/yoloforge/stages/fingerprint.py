@@ -18,6 +18,7 @@ STAGES = (
     "train",
     "export",
     "evaluate",
+    "folds",
     "inspect",
 )
 
@@ -27,8 +28,8 @@ def run(project: Project) -> None:
     write_json(project.fingerprint("data"), data_fingerprint(params.data))
     write_json(project.fingerprint("weights"), weights_fingerprint(params.model, project.build))
     write_json(project.fingerprint("pretrain_data"), pretrain_fingerprint(params.pretrain))
-    adopted = project.adopted_search
-    write_json(project.fingerprint("adopted"), file_digest(adopted) if adopted.exists() else None)
+    for name, path in (("adopted", project.adopted_search), ("fixes", project.fixes)):
+        write_json(project.fingerprint(name), file_digest(path) if path.exists() else None)
     write_json(project.fingerprint("trial"), code_fingerprint("yoloforge.cluster.trials"))
     for stage in STAGES:
         write_json(project.fingerprint(stage), code_fingerprint(f"yoloforge.stages.{stage}"))

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from yoloforge import console
 from yoloforge.data.audit import Audit, audit
+from yoloforge.data.fixes import read_fixes
 from yoloforge.data.writing import write_dataset
 from yoloforge.errors import few, listing
 from yoloforge.files import write_json
@@ -12,7 +13,9 @@ from yoloforge.project import Project
 
 def run(project: Project) -> None:
     params = project.params
-    result = audit(params.data, project.cache).at(params.model.resolution)
+    result = audit(params.data, project.cache, read_fixes(project.fixes)).at(
+        params.model.resolution
+    )
     write_dataset(result, project.dataset)
     write_json(project.audit, result.summary())
     show(result)
@@ -26,6 +29,10 @@ def show(result: Audit) -> None:
     console.say(f"Format: {result.format}. Classes ({len(classes)}): {few(classes)}")
     rows = [(name, *counts.values()) for name, counts in summary["splits"].items()]
     console.table(["split", "images", "boxes"], rows)
+    show_findings(result)
+
+
+def show_findings(result: Audit) -> None:
     by_kind = defaultdict(list)
     for finding in result.findings:
         by_kind[finding.kind].append(f"{finding.file}: {finding.message}")

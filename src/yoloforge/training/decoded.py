@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,6 +82,8 @@ class DecodedSplit:
     labels: Labels
     path: Path
     """Of the letterboxed squares of RGB bytes, end to end. Editing a label does not change it."""
+    rows: Sequence[int] | None = None
+    """Where each image is in that file, if only some are used."""
 
     @classmethod
     def of(cls, split: Split, side: int, cache: Path) -> "DecodedSplit":
@@ -101,6 +103,11 @@ class DecodedSplit:
             _decode(split, side, path)
         return cls(side, Labels(**load_file(index)), path)
 
+    def without(self, left_out: Sequence[int]) -> "DecodedSplit":
+        rows = sorted(set(range(len(self))) - set(left_out))
+        own = {name: getattr(self.labels, name)[rows] for name in ("windows", "starts", "counts")}
+        return replace(self, labels=self.labels._replace(**own), rows=rows)
+
     def __len__(self) -> int:
         return len(self.labels.counts)
 
@@ -110,7 +117,7 @@ class DecodedSplit:
         pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=pinned)
         with self.path.open("rb") as file:
             for index, square in zip(indices, pixels.numpy(), strict=True):
-                file.seek(index * square.nbytes)
+                file.seek((self.rows[index] if self.rows else index) * square.nbytes)
                 if file.readinto(square.data) < square.nbytes:
                     raise DatasetError(f"{self.path} is cut short; delete it, and run again")
         return pixels

@@ -35,6 +35,8 @@ class Job:
     start: Start | None = None
     scored_epochs: tuple[int, ...] = ()
     """In place of `params.val_every`."""
+    left_out: tuple[int, ...] = ()
+    """Images of train that it does not learn from, by position."""
 
     def is_scored(self, epoch: int) -> bool:
         """Validation is counted back from the last epoch."""
@@ -44,7 +46,8 @@ class Job:
         return Split(self.dataset, name)
 
     def decoded(self, name: str) -> DecodedSplit:
-        return DecodedSplit.of(self.split(name), self.card.resolution, self.cache)
+        whole = DecodedSplit.of(self.split(name), self.card.resolution, self.cache)
+        return whole.without(self.left_out) if name == "train" and self.left_out else whole
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -65,7 +68,9 @@ class Job:
     @property
     def key(self) -> str:
         settings = asdict(self.card), asdict(self.params), self.seed, self.scored_epochs
-        return digest(self.dataset_hash, settings, self.start and self.start.digest, self.code)
+        return digest(
+            self.dataset_hash, settings, self.start and self.start.digest, self.left_out, self.code
+        )
 
     @property
     def checkpoint_path(self) -> Path:

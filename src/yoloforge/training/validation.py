@@ -1,6 +1,6 @@
 """Scores a network on the val split while it trains."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import distributed
 
+from yoloforge import console
 from yoloforge.data.images import Letterbox
 from yoloforge.data.store import Split
-from yoloforge.evaluation.detections import SCORING_CONFIDENCE, select
+from yoloforge.evaluation.detections import SCORING_CONFIDENCE, Detections, select
 from yoloforge.models.network import Decoded, Network
 from yoloforge.training.decoded import DecodedSplit, as_input
 
@@ -66,22 +67,42 @@ class Validator:
             }
         )
 
-    @torch.no_grad()
     def _detect(self, network: Network, rank: int) -> Iterator[NDArray[np.float64]]:
         """For each image of this rank's batches, rows of image, x, y, w, h, score and class."""
-        split, side, device = self._split, self._decoded.side, next(network.parameters()).device
-        model, everything = Decoded(network.fused(), side), range(len(split))
-        position_of = {name: position for position, name in enumerate(split.class_ids)}
-        for first in everything[rank * _BATCH :: self._workers * _BATCH]:
-            indices = everything[first : first + _BATCH]
-            outputs = model(as_input(self._decoded.read(indices).to(device)))
-            all_boxes, all_scores = (output.cpu().numpy() for output in outputs)
-            for index, boxes, scores in zip(indices, all_boxes, all_scores, strict=True):
-                frame = Letterbox(split.size(index), side)
-                found = select(boxes, scores, frame, network.card, SCORING_CONFIDENCE)
-                corners, far_corners = np.hsplit(found.boxes.astype(float), 2)
-                classes = [position_of[label] for label in found.labels]
-                images = np.full(len(found), index)
-                yield np.column_stack(
-                    [images, corners, far_corners - corners, found.scores, classes]
-                )
+        position_of = {name: position for position, name in enumerate(self._split.class_ids)}
+        own = [i for i in range(len(self._split)) if i // _BATCH % self._workers == rank]
+        for index, found in zip(
+            own, _detections(network, self._split, self._decoded, own), strict=True
+        ):
+            corners, far_corners = np.hsplit(found.boxes.astype(float), 2)
+            classes = [position_of[label] for label in found.labels]
+            images = np.full(len(found), index)
+            yield np.column_stack([images, corners, far_corners - corners, found.scores, classes])
+
+
+def coco_results(
+    network: Network, split: Split, cache: Path, indices: Sequence[int]
+) -> list[dict[str, Any]]:
+    """What `evaluate` would find in these images, but in batches and on the network's device."""
+    decoded = DecodedSplit.of(split, network.card.resolution, cache)
+    found = _detections(network, split, decoded, indices)
+    tracked = console.track(found, f"Detecting in {split.name}", len(indices))
+    return [
+        result
+        for index, detections in zip(indices, tracked, strict=True)
+        for result in detections.as_coco(split.images[index]["id"], split.class_ids)
+    ]
+
+
+@torch.no_grad()
+def _detections(
+    network: Network, split: Split, decoded: DecodedSplit, indices: Sequence[int]
+) -> Iterator[Detections]:
+    model, device = Decoded(network.fused(), decoded.side), next(network.parameters()).device
+    for first in range(0, len(indices), _BATCH):
+        batch = indices[first : first + _BATCH]
+        outputs = model(as_input(decoded.read(batch).to(device)))
+        all_boxes, all_scores = (output.cpu().numpy() for output in outputs)
+        for index, boxes, scores in zip(batch, all_boxes, all_scores, strict=True):
+            frame = Letterbox(split.size(index), decoded.side)
+            yield select(boxes, scores, frame, network.card, SCORING_CONFIDENCE)

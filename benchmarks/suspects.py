@@ -1,0 +1,218 @@
+"""Plants label errors in train, and measures how they are found and what mending them gains.
+
+    python benchmarks/suspects.py WORK DATASET --peers PYTHON [--set key=value]...
+
+Each of the four kinds goes into 5% of the training boxes. PYTHON is that of an environment with
+benchmarks/peers/requirements.txt. The reviewer is simulated: it accepts the proposed fix of each
+listed suspect that is a planted error.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from pycocotools import mask
+
+from yoloforge import console, scaffold
+from yoloforge.config import DataParams
+from yoloforge.data.audit import Audit, audit
+from yoloforge.data.exporting import export_dataset
+from yoloforge.data.fixes import Fix, write_fixes
+from yoloforge.data.records import SPLITS, Box, Checked, Label
+from yoloforge.data.store import Split, to_xywh
+from yoloforge.data.writing import write_dataset
+from yoloforge.evaluation.suspects import KINDS
+from yoloforge.files import read_json
+from yoloforge.params import parse_assignments
+from yoloforge.program import run_program
+
+SHARE, FOLDS = 0.05, 4
+ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+
+
+class Planted(NamedTuple):
+    file: str
+    kind: str
+    box: Box
+    """The wrong label's, or the missing one's."""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("dataset")
+    parser.add_argument("--peers", required=True)
+    parser.add_argument("--set", action="append", default=[])
+    arguments = parser.parse_args()
+    work, settings = arguments.work.resolve(), parse_assignments(arguments.set)
+
+    dataset = audit(DataParams(source=arguments.dataset))
+    planted = plant(dataset, np.random.default_rng(0))
+    project = trained(work / "planted", dataset, settings | {"inspect.folds": FOLDS})
+    files = project / "build/dataset/train.json", project / "build/folds/train.json"
+    script = Path(__file__).parent / "peers/cleanlab_scores.py"
+    subprocess.run([arguments.peers, script, *files, work / "cleanlab.json"], check=True)
+    ours = [
+        s for s in read_json(project / "reports/errors.json")["suspects"] if s["split"] == "train"
+    ]
+    show_rankings(ours, read_json(work / "cleanlab.json"), planted)
+
+    accepted = [s for s, error in zip(ours, errors_named(ours, planted), strict=True) if error]
+    projects = {
+        "with the planted errors": project,
+        f"after {len(accepted):,} fixes": trained(
+            work / "fixed", dataset, settings, map(as_fix, accepted)
+        ),
+        "with the original labels": trained(
+            work / "clean", audit(DataParams(source=arguments.dataset)), settings
+        ),
+    }
+    scores = {name: read_json(path / "reports/metrics.json") for name, path in projects.items()}
+    rows = [
+        (name, own["val"]["ap"], own["test"]["ap"], own["test"]["ap50"])
+        for name, own in scores.items()
+    ]
+    console.table(["trained", "val AP", "test AP", "test AP50"], rows)
+
+
+def iou(first: Box, second: Box) -> float:
+    return mask.iou([to_xywh(first)], [to_xywh(second)], [0]).item()
+
+
+def plant(dataset: Audit, rng: np.random.Generator, share: float = SHARE) -> list[Planted]:
+    """Changes the labels of train in place."""
+    images, names = dataset.splits["train"], list(dataset.classes)
+    boxes = [(image, label) for image in images for label in image.labels]
+    chosen = rng.permutation(len(boxes))[: len(KINDS) * round(share * len(boxes))]
+    planted = []
+    for number, (image, label) in enumerate(boxes[index] for index in chosen):
+        kind, wrong = KINDS[number % len(KINDS)], label
+        if kind == "class":
+            wrong = label._replace(name=str(rng.choice([n for n in names if n != label.name])))
+        elif kind == "location":
+            while not 0.3 <= iou(wrong.box, label.box) <= 0.6:
+                wrong = label._replace(box=_shaken(label.box, image, rng))
+        elif kind == "spurious":  # of a real box's class and size, on no label
+            image = images[rng.integers(len(images))]
+            places = (label._replace(box=_anywhere(label.box, image, rng)) for _ in range(100))
+            wrong = min(
+                places, key=lambda x: max([0.1, *(iou(x.box, y.box) for y in image.labels)])
+            )
+        kept = [other for other in image.labels if other != label or kind == "spurious"]
+        image.labels = (*kept, *[wrong] * (kind != "missing"))
+        planted.append(Planted(Path(image.file).name, kind, wrong.box))
+    return planted
+
+
+def _shaken(box: Box, image: Checked, rng: np.random.Generator) -> Box:
+    sides = np.tile(np.subtract(box[2:], box[:2]), 2)
+    corners = (box + rng.uniform(-0.4, 0.4, 4) * sides).clip(0, image.size * 2)
+    return tuple(corners.round(1).tolist())
+
+
+def _anywhere(box: Box, image: Checked, rng: np.random.Generator) -> Box:
+    sides = np.minimum(np.subtract(box[2:], box[:2]), image.size)
+    corner = rng.uniform(0, image.size - sides)
+    return tuple(np.concatenate([corner, corner + sides]).round(1).tolist())
+
+
+def trained(folder: Path, dataset: Audit, settings: dict, fixes=()) -> Path:
+    """A project on these labels. One that is there already only runs what has changed."""
+    project = folder / "project"
+    if not project.exists():
+        write_dataset(dataset, folder / "ingested")
+        export_dataset(
+            [Split(folder / "ingested", name) for name in SPLITS], "coco", folder / "data"
+        )
+        settings = {"data.source": str(folder / "data"), "search.trials": 0} | settings
+        scaffold.create_project(project, scaffold.params_with(settings)[0], demo=False)
+    write_fixes(project / "fixes.yaml", list(fixes))
+    subprocess.run(["dvc", "repro"], cwd=project, env=ENVIRONMENT, check=True, stdout=sys.stderr)
+    return project
+
+
+def as_fix(suspect: dict) -> Fix:
+    was = suspect["label"] and Label(suspect["label"], tuple(suspect["box"]))
+    now = suspect["proposed"] and Label(
+        suspect["proposed"]["label"], tuple(suspect["proposed"]["box"])
+    )
+    return Fix(suspect["file"], None, was, now)
+
+
+def errors_named(
+    suspects: list[dict], planted: list[Planted], any_kind: bool = False
+) -> list[Planted | None]:
+    """For each suspect, the planted error of its kind that it is the first to name."""
+    left = defaultdict(list)
+    for error in planted:
+        left[error.file].append(error)
+
+    def take(suspect: dict) -> Planted | None:
+        own = left[Path(suspect["file"]).name]
+        for error in own:
+            is_label = suspect["kind"] != "missing"
+            fits = error.kind == suspect["kind"] or (
+                any_kind and is_label == (error.kind != "missing")
+            )
+            if fits and iou(error.box, suspect["box"]) >= (0.99 if is_label else 0.5):
+                own.remove(error)
+                return error
+        return None
+
+    return list(map(take, suspects))
+
+
+def ranking(is_right: list[object], total: int) -> tuple[float, float, float]:
+    """Precision and recall in the first 2 * total, and average precision over the whole list."""
+    right = np.array([bool(each) for each in is_right], float)
+    first = right[: 2 * total]
+    precisions = right.cumsum() / np.arange(1, len(right) + 1)
+    return first.sum() / max(1, len(first)), first.sum() / total, (precisions * right).sum() / total
+
+
+def show_rankings(ours: list[dict], cleanlab: dict, planted: list[Planted]) -> None:
+    rows = []
+    for kind in KINDS:
+        errors = [error for error in planted if error.kind == kind]
+        own = [suspect for suspect in ours if suspect["kind"] == kind]
+        # cleanlab has no score for a spurious label, so it is given the best of its other two.
+        lists = [
+            [s for s in cleanlab["suspects"] if s["kind"] == k]
+            for k in ([kind] if kind != "spurious" else ["class", "location"])
+        ]
+        theirs = max(
+            (ranking(errors_named(each, errors, True), len(errors)) for each in lists),
+            key=lambda r: r[2],
+        )
+        rows.append((kind, len(errors), *ranking(errors_named(own, errors), len(errors)), *theirs))
+    both = (
+        ranking(errors_named(each, planted, True), len(planted))
+        for each in (ours, cleanlab["suspects"])
+    )
+    rows.append(("any box", len(planted), *next(both), *next(both)))
+
+    wrong, suspicion = {error.file for error in planted}, defaultdict(float)
+    for suspect in ours:
+        suspicion[suspect["file"]] = max(suspicion[suspect["file"]], suspect["score"])
+    by_image = (
+        ranking(
+            [
+                Path(file).name in wrong
+                for file in sorted(cleanlab["images"], key=lambda f: -scores[f])
+            ],
+            len(wrong),
+        )[2]
+        for scores in (suspicion, cleanlab["images"])
+    )
+    rows.append(("any image", len(wrong), None, None, next(by_image), None, None, next(by_image)))
+    header = ["planted", "N", "P at 2N", "R at 2N", "AP"]
+    console.table([*header, "cleanlab P", "R", "AP"], rows)
+
+
+if __name__ == "__main__":
+    run_program(main)

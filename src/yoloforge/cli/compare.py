@@ -1,0 +1,65 @@
+"""`compare`."""
+
+from pathlib import Path
+from typing import Any
+
+from yoloforge import console
+from yoloforge.errors import YoloforgeError, listing
+from yoloforge.evaluation import comparison
+from yoloforge.evaluation.coco_files import read_for_scoring
+from yoloforge.files import read_json
+from yoloforge.project import Project, Results
+
+_FEW = 5
+
+
+def compare(first: str, second: str, labels: Path | None, split: str, as_json: bool) -> None:
+    old, new = (_result(name, labels, split) for name in (first, second))
+    if old[0] != new[0] and not all("sha256" in i for i in old[0]["images"] + new[0]["images"]):
+        raise YoloforgeError("--labels goes with two results files, and not with a run")
+    common, *found = comparison.on_common_labels(old, new)
+    if not common["annotations"]:
+        raise YoloforgeError(f"{first} and {second} have no labelled {split} image in common")
+    result = comparison.compare(common, *found) | {"same_labels": old[0] == new[0]}
+    if as_json:
+        console.emit_json(result)
+    else:
+        _show(result, second)
+
+
+def _result(name: str, labels: Path | None, split: str) -> comparison.Result:
+    """From a results file, a project's folder, or a run of this project."""
+    if (path := Path(name)).is_dir():
+        results = Results(path / "build/dataset", path / "reports")
+        if not results.predictions(split).exists():
+            raise YoloforgeError(
+                f"{path} has no {results.predictions(split)}; run `dvc repro` there"
+            )
+        return read_json(results.labels(split)), read_json(results.predictions(split))
+    if path.is_file() or path.suffix.lower() == ".json":
+        if labels is None and not Path("params.yaml").exists():
+            raise YoloforgeError(f"{path} needs the labels that it is for; give --labels FILE")
+        return read_for_scoring(labels or Project().labels(split), path)
+    from yoloforge.reporting.tracking import logged_result
+
+    return logged_result(Project(), name, split)
+
+
+def _show(result: dict[str, Any], second: str) -> None:
+    if not result["same_labels"]:
+        console.say(
+            "Their own scores are not comparable, since their labels differ. Here both are "
+            f"scored on the labels of {second}, in the {result['images']:,} images that they share."
+        )
+    rows = []
+    for name, score in result["scores"].items():
+        if score["interval"]:
+            low, high = score["interval"]
+            verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
+            gap = f"{score['difference']:+.3f}", f"{low:+.3f} to {high:+.3f}"
+            rows.append((name, score["first"], score["second"], *gap, verdict))
+    console.table(["score", "first", "second", "difference", "95% interval", "the second is"], rows)
+    console.say("The interval is over images. Another seed would move each model as well.")
+    for way in ("better", "worse"):
+        lines = ["{}: from {} to {} errors".format(i["file"], *i["errors"]) for i in result[way]]
+        console.say(f"Images that got {way} ({len(lines):,}):{listing(lines, _FEW)}")

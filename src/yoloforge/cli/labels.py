@@ -1,0 +1,72 @@
+"""`pull` and `labels`."""
+
+from collections import Counter
+from pathlib import Path
+
+from yoloforge import console
+from yoloforge.cli.stages import bring_up_to_date
+from yoloforge.data.exporting import LabelFormat, export_dataset
+from yoloforge.data.fixes import Fix, read_fixes, write_fixes
+from yoloforge.data.records import SPLITS
+from yoloforge.data.store import Split
+from yoloforge.errors import YoloforgeError
+from yoloforge.project import Project
+from yoloforge.reporting.database import fiftyone_database
+
+
+def pull() -> None:
+    """What an earlier pull wrote, and the viewer does not yet show as done, is written anew.
+
+    So pulling twice adds nothing, and taking a tag off again takes its fix back.
+    """
+    project = Project()
+    before = read_fixes(project.fixes)
+    if not project.viewer_database.exists():
+        raise YoloforgeError(
+            "there is nothing to pull; tag or edit labels in `yoloforge view` first"
+        )
+    with fiftyone_database(project.viewer_database):
+        from yoloforge.reporting.viewer import dataset as viewer
+
+        dataset = viewer.stored(project)
+        decided = viewer.all_decisions(dataset) if dataset else []
+        lines = [fix.line() for fix in decided]
+        replaced = {*lines, *(dataset.info.get("pulled", []) if dataset else [])}
+        after = [fix for fix in before if fix.line() not in replaced] + decided
+        if after != before:
+            write_fixes(project.fixes, after)
+        if dataset:
+            dataset.info["pulled"] = lines
+            dataset.save()
+    new, undone = set(after) - set(before), set(before) - set(after)
+    if not (new or undone):
+        console.say(
+            "There is nothing new to pull. In `yoloforge view`, tag a suspect's box `accept`, "
+            "tag a label or an image `drop`, or edit a label."
+        )
+        return
+    counts = Counter(map(_kind, new)) + Counter({"taken back": len(undone)})
+    console.table(["fixes", "count"], sorted(counts.items()))
+    console.say(
+        f"{project.fixes} now holds {len(after):,}. Next: git add {project.fixes} && dvc repro"
+    )
+
+
+def _kind(fix: Fix) -> str:
+    kinds = ("images dropped", "labels added"), ("labels removed", "labels changed")
+    return kinds[bool(fix.was)][bool(fix.now)]
+
+
+def export_labels(out: Path, label_format: LabelFormat) -> None:
+    project = Project()
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise YoloforgeError(f"{out} is not empty; give a new folder")
+    if out.resolve().is_relative_to(Path(project.params.data.source).resolve()):
+        raise YoloforgeError(f"{out} is inside the dataset; give a folder beside it")
+    bring_up_to_date("ingest")
+    splits = [split for name in SPLITS if len(split := Split(project.dataset, name))]
+    export_dataset(splits, label_format, out)
+    crowds = sum(label.crowd for split in splits for labels in split.labels for label in labels)
+    if crowds and label_format == "yolo":
+        console.warn(f"YOLO has no crowd or difficult boxes, so {crowds:,} of them are left out")
+    console.say(f"Wrote {sum(map(len, splits)):,} images and their mended labels to {out}.")

@@ -1,0 +1,16 @@
+"""For commands that need a stage's outputs."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from yoloforge.errors import YoloforgeError
+
+
+def bring_up_to_date(stage: str) -> None:
+    """With this environment's Python."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    command = [sys.executable, "-m", "dvc", "repro", "--quiet", stage]
+    if subprocess.run(command, env=os.environ | {"PATH": path}).returncode:
+        raise YoloforgeError(f"the first stages failed; `dvc repro {stage}` says why")

@@ -1,0 +1,165 @@
+"""fixes.yaml: the user's corrections, which ingest lays over the source's labels, in order."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from yoloforge.data.records import Checked, Dataset, Label, Splits, class_name
+from yoloforge.errors import DatasetError
+from yoloforge.files import write_bytes
+from yoloforge.yaml_files import read_yaml
+
+FORMAT = 1
+HASH_DIGITS = 12
+
+_SAME_PX = 1.0
+_HEADER = f"""\
+# Corrections to the labels, which `ingest` applies in order. Delete a line to undo it.
+# A label is [class, x1, y1, x2, y2], in pixels. `was` alone removes it, and `now` alone adds it.
+yoloforge_fixes: {FORMAT}
+fixes:
+"""
+
+
+class Fix(NamedTuple):
+    """With neither label, it drops the image."""
+
+    image: str
+    sha256: str | None = None
+    """Its first digits, by which a renamed image is found and a replaced one noticed."""
+    was: Label | None = None
+    now: Label | None = None
+
+    def line(self) -> str:
+        """JSON's strings and lists are YAML's too."""
+        labels = {"was": self.was, "now": self.now}
+        change: dict[str, object] = {key: [x.name, *x.box] for key, x in labels.items() if x}
+        values = {"image": self.image, **(change or {"drop": True})}
+        values |= {"sha256": self.sha256} if self.sha256 else {}
+        pairs = (f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
+        return f"  - {{{', '.join(pairs)}}}\n"
+
+
+def same_label(first: Label, second: Label) -> bool:
+    return first.name == second.name and _gap(first, second) <= _SAME_PX
+
+
+def _gap(first: Label, second: Label) -> float:
+    return max(abs(a - b) for a, b in zip(first.box, second.box, strict=True))
+
+
+def read_fixes(path: Path) -> list[Fix]:
+    if not path.exists():
+        return []
+    match read_yaml(path):
+        case {"yoloforge_fixes": int(version)} if version > FORMAT:
+            raise DatasetError(f"{path}: format {version} is too new; upgrade yoloforge")
+        case {"yoloforge_fixes": int(), "fixes": list() | None as entries}:
+            return [
+                _fix(entry, f"{path}: fix number {n}") for n, entry in enumerate(entries or [], 1)
+            ]
+        case None:
+            return []
+    raise DatasetError(f"{path}: should hold `yoloforge_fixes: {FORMAT}` and a list of `fixes`")
+
+
+def _fix(entry: Any, place: str) -> Fix:
+    def label(key: str) -> Label | None:
+        match entry.get(key):
+            case None:
+                return None
+            case [str() | int() as name, *corners] if (
+                len(corners) == 4
+                and str(name).strip()
+                and all(
+                    isinstance(value, int | float) and math.isfinite(value) for value in corners
+                )
+            ):
+                x1, y1, x2, y2 = map(float, corners)
+                return Label(class_name(name), (x1, y1, x2, y2))
+        raise DatasetError(f"{place}: `{key}` should be [class, x1, y1, x2, y2]")
+
+    keys = {"image", "sha256", "was", "now", "drop"}
+    if isinstance(entry, dict) and entry.keys() <= keys and "image" in entry:
+        sha256 = entry.get("sha256")
+        fix = Fix(str(entry["image"]), str(sha256) if sha256 else None, label("was"), label("now"))
+        if bool(fix.was or fix.now) != (entry.get("drop") is True):
+            return fix
+    raise DatasetError(
+        f"{place}: should have an `image`, and either `drop: true` or `was` and `now`"
+    )
+
+
+def write_fixes(path: Path, fixes: Sequence[Fix]) -> None:
+    write_bytes(path, "".join([_HEADER, *(fix.line() for fix in fixes)]).encode())
+
+
+def apply_fixes(
+    fixes: Sequence[Fix], splits: Splits, renamed: Mapping[str, str | None], dataset: Dataset
+) -> Counter[str]:
+    """Gives how many changed each split. They come after the splits are made, so move no image."""
+    split_of = {image.file: name for name, images in splits.items() for image in images}
+    by_name, by_hash = {}, defaultdict(list)
+    for image in (image for images in splits.values() for image in images):
+        by_name[image.file] = image
+        by_hash[image.sha256[:HASH_DIGITS]].append(image)
+    known = {label.name for image in by_name.values() for label in image.labels} | {
+        *dataset.classes
+    }
+
+    def current(label: Label | None) -> Label | None:
+        """Its class may have been renamed since."""
+        if label is None or label.name in known:
+            return label
+        name = renamed.get(label.name, label.name)
+        return label._replace(name=name) if name else None
+
+    dropped, applied = set(), Counter[str]()
+    for fix in fixes:
+        named = by_name.get(fix.image)
+        same_bytes = by_hash[fix.sha256] if fix.sha256 else [named] if named else []
+        found = named if any(named is each for each in same_bytes) else next(iter(same_bytes), None)
+        if found is None:
+            why = "the image has changed" if named else "the dataset has no such image"
+        elif not (fix.was or fix.now):
+            dropped.add(found.file)
+            dataset.note("dropped_image", found.file, "dropped by fixes.yaml; left out")
+            why = None
+        else:
+            why = _change(found, current(fix.was), current(fix.now), dataset)
+        if why:
+            dataset.note("stale_fix", fix.image, f"a fix no longer matches, as {why}; not applied")
+        elif found:
+            applied[split_of[found.file]] += 1
+    for name, images in splits.items():
+        splits[name] = [image for image in images if image.file not in dropped]
+    return applied
+
+
+def _change(image: Checked, was: Label | None, now: Label | None, dataset: Dataset) -> str | None:
+    """Or says why it cannot."""
+    labels = list(image.labels)
+    if now:
+        x1, y1, x2, y2 = (min(max(v, 0.0), s) for v, s in zip(now.box, image.size * 2, strict=True))
+        if x1 >= x2 or y1 >= y2:
+            return f"{now} has no area in the image"
+        now = now._replace(box=(x1, y1, x2, y2))
+    if was:
+        if not (alike := [label for label in labels if same_label(label, was)]):
+            return f"{was} is not there"
+        position = labels.index(old := min(alike, key=lambda label: _gap(label, was)))
+        labels[position : position + 1] = [now._replace(crowd=old.crowd)] if now else []
+        message = f"{old} is now {now}" if now else f"{old} is removed"
+    elif not now:
+        return "its class is left out"
+    elif any(same_label(label, now) for label in labels):
+        return f"{now} is there already"
+    else:
+        labels.append(now)
+        message = f"{now} is added"
+    image.labels = tuple(labels)
+    dataset.note("fixed_label", image.file, f"{message}, by fixes.yaml", (now or old).box)
+    return None

@@ -1,0 +1,1 @@
+"""The project in FiftyOne. Import its modules only once its database is up."""

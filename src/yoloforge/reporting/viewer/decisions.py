@@ -1,0 +1,86 @@
+"""What the user has decided in FiftyOne, as fixes.
+
+Each label, and each sample, remembers what was ingested. A decision is any difference from that.
+"""
+
+import json
+
+import fiftyone as fo
+
+from yoloforge.data.fixes import HASH_DIGITS, Fix
+from yoloforge.data.records import Label, class_name
+
+ACCEPT, DROP = "accept", "drop"
+
+_UNMOVED_PX = 0.05
+
+
+def key_of(label: Label) -> str:
+    return json.dumps([label.name, *map(float, label.box)])
+
+
+def label_at(key: str) -> Label:
+    name, x1, y1, x2, y2 = json.loads(key)
+    return Label(name, (x1, y1, x2, y2))
+
+
+def label_of(box: fo.Detection, sample: fo.Sample) -> Label:
+    """As it stands now, in pixels."""
+    x, y, width, height = box.bounding_box
+    sides = (sample.metadata.width, sample.metadata.height) * 2
+    x1, y1, x2, y2 = (
+        round(v * s, 2) for v, s in zip((x, y, x + width, y + height), sides, strict=True)
+    )
+    return Label(class_name((box.label or "").strip() or "object"), (x1, y1, x2, y2))
+
+
+def is_as_ingested(label: Label, key: str) -> bool:
+    ingested = label_at(key)
+    moved = max(abs(a - b) for a, b in zip(label.box, ingested.box, strict=True))
+    return label.name == ingested.name and moved <= _UNMOVED_PX
+
+
+def tags_of(thing: fo.Sample | fo.Detection) -> set[str]:
+    return {tag.strip().lower() for tag in thing.tags}
+
+
+def boxes_in(sample: fo.Sample, field: str) -> list[fo.Detection]:
+    return list(sample[field].detections) if sample[field] else []
+
+
+def accepted(sample: fo.Sample) -> list[fo.Detection]:
+    """A tag on the doubted label is as good as one on the suspect."""
+    labels = {
+        getattr(x, "ingested", None) for x in boxes_in(sample, "labels") if ACCEPT in tags_of(x)
+    }
+    suspects = boxes_in(sample, "suspects")
+    return [s for s in suspects if ACCEPT in tags_of(s) or s.ingested in labels - {None}]
+
+
+def decisions(sample: fo.Sample) -> list[Fix]:
+    """An edit by hand wins over an accepted proposal for the same label."""
+    image = Fix(sample.file, sample.sha256[:HASH_DIGITS])
+    if sample.split is None:
+        return []
+    if DROP in tags_of(sample):
+        return [image]
+    now: dict[str, Label | None] = dict.fromkeys(sample.ingested)
+    unclaimed, added = set(now), []
+    for box in boxes_in(sample, "labels"):
+        label = None if DROP in tags_of(box) else label_of(box, sample)
+        if (key := getattr(box, "ingested", None)) in unclaimed:  # a copy of a box has its key too
+            unclaimed.remove(key)
+            now[key] = label
+        elif label:
+            added.append(label)
+    changed = {
+        key: label for key, label in now.items() if not (label and is_as_ingested(label, key))
+    }
+    for suspect in accepted(sample):
+        proposed = None if suspect.kind == "spurious" else label_of(suspect, sample)
+        if suspect.ingested in now:
+            changed.setdefault(suspect.ingested, proposed)
+        elif proposed and not suspect.ingested:
+            added.append(proposed)
+    fixes = [image._replace(was=label_at(key), now=label) for key, label in changed.items()]
+    return fixes + [image._replace(now=label) for label in dict.fromkeys(added)]

@@ -1,0 +1,40 @@
+"""Cross-validation over train, since a model has memorised the labels that it learnt from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from yoloforge.config import Params
+from yoloforge.errors import ModelError, ParamsError
+from yoloforge.training.devices import best_device
+from yoloforge.training.job import Job
+from yoloforge.training.job_maker import JobMaker
+from yoloforge.training.validation import coco_results
+
+
+def jobs(maker: JobMaker, params: Params, count: int) -> list[Job]:
+    """Each trains as the final model does, but for classifier pretraining, which sees every box."""
+    frozen = params.train.freeze if params.model.brings_weights else ()
+    job = maker.job(replace(params, train=replace(params.train, workers=1, freeze=frozen)))
+    images = job.split("train").images
+    if len(images) < 2 * count:
+        raise ParamsError(f"inspect.folds: {count} is too many for {len(images)} training images")
+    shuffled = sorted(range(len(images)), key=lambda index: images[index]["sha256"])
+    return [
+        replace(
+            job, left_out=tuple(sorted(shuffled[fold::count])), scored_epochs=(params.train.epochs,)
+        )
+        for fold in range(count)
+    ]
+
+
+def detections(trained: Sequence[Job], failures: Mapping[str, str]) -> list[dict[str, Any]]:
+    if failures:
+        raise ModelError(f"inspect.folds: a fold failed: {next(iter(failures.values()))}")
+    return [
+        result
+        for job in trained
+        for result in coco_results(
+            job.best_network().to(best_device()), job.split("train"), job.cache, job.left_out
+        )
+    ]
