@@ -133,10 +133,10 @@ def coco_document(images, annotations, categories):
     }
 
 
-def audit(source, images=None, format=None, cache=None, **settings):
+def audit(source, images=None, format=None, cache=None, fixes=(), **settings):
     images = images and str(images)
     data = DataParams(source=str(source), images=images, format=format, **settings)
-    return auditing.audit(data, cache)
+    return auditing.audit(data, cache, fixes)
 
 
 def ingest(source, folder):

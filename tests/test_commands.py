@@ -26,6 +26,8 @@ def test_a_mistake_is_one_line_on_stderr_with_no_traceback(tmp_path):
 def test_score_gives_the_twelve_numbers():
     folder = shared("oracles/coco_scoring")
     scores = json_of("score", folder / "labels.json", folder / "detections.json")
+    errors, intervals = scores.pop("errors"), scores.pop("intervals")
+    assert errors["missed"]["count"] == 97 and intervals["ap"][0] < 0.5 < intervals["ap"][1]
     assert scores == {
         "ap": 0.504581,
         "ap50": 0.696973,
@@ -188,7 +190,7 @@ def test_a_mistake_stops_the_pipeline_before_any_work(tmp_path):
         errors = run("dvc", "repro", cwd=tmp_path, ok=False).stderr
         assert message in errors and "Traceback" not in errors
         assert not (tmp_path / "build/dataset").exists()
-    assert "run `dvc repro` first" in failure("view", cwd=tmp_path)
+    assert "nothing to pull" in failure("pull", cwd=tmp_path)
 
 
 def test_a_wheel_carries_the_whole_template():

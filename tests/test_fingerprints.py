@@ -22,14 +22,15 @@ def test_a_fingerprint_covers_every_module_that_python_loads(stage):
 @pytest.mark.parametrize(
     ("name", "stages"),
     [
-        ("yoloforge/training/losses/yolov7.py", {"search", "train"}),
+        ("yoloforge/training/losses/yolov7.py", {"search", "train", "folds"}),
         ("yoloforge/training/classifier.py", {"pretrain"}),
-        ("yoloforge/cluster/trials.py", {"search"}),
+        ("yoloforge/cluster/trials.py", {"search", "folds"}),
         ("yoloforge/data/formats/voc.py", {"ingest"}),
         ("yoloforge/deploy/export.py", {"search", "export"}),
         ("yoloforge/reporting/report.html", {"inspect"}),
-        ("yoloforge/reporting/viewer.py", set()),
-        ("ray", {"search", "train"}),
+        ("yoloforge/reporting/viewer/dataset.py", set()),
+        ("yoloforge/evaluation/suspects.py", {"inspect"}),
+        ("ray", {"search", "train", "folds"}),
         ("onnxscript", {"search", "export"}),
     ],
 )

@@ -41,6 +41,7 @@ def test_the_template_has_the_default_recipe():
         ("data: {group: '(clip'}", "group is not a regular expression"),
         ("data: {classes: [cat]}", r"data\.classes: is \['cat'\], but should be \{key: value\}"),
         ("data: {classes: {cat: ''}}", "write null to leave a class out"),
+        ("inspect: {folds: 1}", "one fold leaves nothing"),
         ("train: {lr: .nan}", r"train\.lr"),
         ("train: {batch: 9, workers: 2}", r"multiple of train\.workers"),
         ("model: {resolution: 250}", r"model\.resolution: is 250, but should be a multiple of 32"),

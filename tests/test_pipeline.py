@@ -15,6 +15,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 from PIL import Image
+from playwright.sync_api import expect, sync_playwright
 from support import (
     ENVIRONMENT,
     REPOSITORY,
@@ -30,11 +31,13 @@ from support import (
 )
 
 from yoloforge import Detector
+from yoloforge.evaluation.scoring import score
 from yoloforge.reporting.database import fiftyone_has_mongod, find_mongod
 from yoloforge.reporting.serving import free_port
+from yoloforge.scaffold import params_with
 from yoloforge.stages.fingerprint import STAGES
 
-CLASSES = ("car (parked)", "<script>alert(1)</script>")
+CLASSES = ("=1+1 (parked)", "<script>alert(1)</script>")
 SETTINGS = {
     "model": "{backbone: null, width: 0.125, resolution: 64}",
     "search": "{trials: 3, epochs: 4, depth: [0.5], width: [0.125], resolution: [96]}",
@@ -112,9 +115,8 @@ def test_the_winner_is_trained_exported_and_scored(project):
     }
     for split in ("val", "test"):
         files = f"build/dataset/{split}.json", f"reports/predictions/{split}.json"
-        assert (
-            json.loads(yoloforge("score", *files, "--json", cwd=project).stdout) == metrics[split]
-        )
+        scores = json.loads(yoloforge("score", *files, "--json", cwd=project).stdout)
+        assert scores.items() > metrics[split].items()
     curve = csv.DictReader((project / "reports/validation.csv").read_text().splitlines())
     assert max(float(row["val_ap"]) for row in curve) == pytest.approx(
         metrics["val"]["ap"], abs=1e-3
@@ -129,7 +131,55 @@ def test_every_box_has_a_verdict_and_class_names_stay_text(project):
     assert "test without leaks" in page and "nearly identical to images/train/train5.png" in page
     assert "<script" not in page and "&lt;script&gt;" in page
     assert f"{load(project / 'reports/metrics.json')['test']['ap']:.3f}" in page
-    assert {link[:5] for link in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
+    assert {link[:5] for link in re.findall(r'(?:src|href)="([^#][^"]*)', page)} == {"data:"}
+    tables = [csv.reader(path.read_text().splitlines()) for path in project.glob("reports/*.csv")]
+    assert [cell for rows in tables for row in rows for cell in row if "=1+1" in cell] == []
+
+
+def test_the_predictor_finds_what_the_report_counts(project):
+    errors, model = load(project / "reports/errors.json"), project / "build/export/model.onnx"
+    output = yoloforge("predict", model, project / "photos/images/val", "--json").stdout
+    val = errors["splits"]["val"]
+    assert (
+        sum(len(i["detections"]) for i in json.loads(output)) == val["hits"] + val["false_alarms"]
+    )
+    assert errors["confidence"] == Detector.load(model).card.confidence != 0.25
+
+
+def test_a_model_is_scored_on_another_folder(project, tmp_path):
+    other = shutil.copytree(
+        project / "photos", tmp_path / "other", ignore=shutil.ignore_patterns("t*")
+    )
+    write(other / "classes.txt", "\n".join(CLASSES).upper())
+    command = "evaluate", project / "build/export/model.onnx", other, "--out", tmp_path / "out"
+    scores = json.loads(yoloforge(*command, "--json").stdout)
+    assert scores.items() > load(project / "reports/metrics.json")["val"].items()
+    assert "Confusion" in (tmp_path / "out/report.html").read_text()
+    write(other / "classes.txt", "cat\ndog")
+    assert "match them with --set data.classes" in yoloforge(*command, ok=False).stderr
+
+
+def test_a_run_is_compared_by_name_by_folder_and_by_file(project):
+    (parent,) = (r for r in runs_of(project)[1] if "mlflow.parentRunId" not in r.data.tags)
+    ap = load(project / "reports/metrics.json")["val"]["ap"]
+    for first in (parent.info.run_name, "reports/predictions/val.json"):
+        result = json.loads(yoloforge("compare", first, ".", "--json", cwd=project).stdout)
+        assert result["scores"]["ap"] == {
+            "first": ap,
+            "second": ap,
+            "difference": 0,
+            "interval": [0, 0],
+        }
+    assert parent.info.run_name in yoloforge("compare", "typo", ".", cwd=project, ok=False).stderr
+
+
+def test_folds_detect_in_every_training_image_and_retrain_nothing_else(copy):
+    write(copy / "params.yaml", params_with({"inspect.folds": 2}, copy / "params.yaml")[0])
+    assert repro(copy) == {"folds", "inspect"}
+    labels, found = load(copy / "build/dataset/train.json"), load(copy / "build/folds/train.json")
+    assert len({entry["image_id"] for entry in found}) == 24
+    assert score(labels, found).scores["ap50"] > 0.2
+    assert load(copy / "reports/errors.json")["checked"] == ["train", "val"]
 
 
 def test_mlflow_has_one_run_with_the_trials_under_it(project):
@@ -152,7 +202,7 @@ def test_mlflow_has_one_run_with_the_trials_under_it(project):
     )
     assert parent.data.metrics["test/ap"] == load(project / "reports/metrics.json")["test"]["ap"]
     assert 0 < parent.data.metrics["speed/waiting_share"] < 1  # case 20
-    assert "test/class_ap/car _parked_" in parent.data.metrics
+    assert "test/class_ap/_1_1 _parked_" in parent.data.metrics
     assert sorted(m.step for m in client.get_metric_history(parent.info.run_id, "val_ap")) == list(
         range(5, 71, 5)
     )
@@ -199,14 +249,6 @@ def test_case_5_a_label_edit_reruns_everything_and_a_touch_nothing(copy):
     assert stale(copy) == set(STAGES) - {"start", "ingest"}
 
 
-def test_test_labels_and_export_settings_never_retrain(copy):
-    write(copy / "photos/labels/test/test0.txt", "")
-    write(
-        copy / "params.yaml", (copy / "params.yaml").read_text().replace("opset: 18", "opset: 20")
-    )
-    assert repro(copy) == {"ingest", "export", "evaluate", "inspect"}
-
-
 @pytest.mark.parametrize("change", ["loss", "library", "import"])
 def test_case_26_code_changes_are_seen_and_false_ones_are_not(copy, tmp_path, change):
     package = shutil.copytree(REPOSITORY / "src/yoloforge", tmp_path / "site/yoloforge")
@@ -219,7 +261,7 @@ def test_case_26_code_changes_are_seen_and_false_ones_are_not(copy, tmp_path, ch
     else:
         run(sys.executable, "-m", "compileall", "-q", package, copy / "pipeline")
     run("dvc", "repro", "fingerprint", cwd=copy, env=env)
-    assert stale(copy) == (set() if change == "import" else {"search", "train"})
+    assert stale(copy) == (set() if change == "import" else {"search", "train", "folds"})
 
 
 def test_adopting_the_winner_keeps_its_weights_and_its_run_without_training(copy):
@@ -238,7 +280,7 @@ def test_a_queued_sweep_reuses_stages_and_lands_in_mlflow_by_name(copy):
     run("dvc", "exp", "run", "--run-all", cwd=copy)
     logs = [run("dvc", "queue", "logs", f"short-{n}", cwd=copy).stdout for n in (1, 2)]
     assert [set(re.findall(r"Running stage '(\w+)'", log)) - {"evaluate"} for log in logs] == [
-        {"fingerprint", "train", "export", "inspect"},
+        {"fingerprint", "train", "export", "folds", "inspect"},
         {"fingerprint", "inspect"},
     ]
     assert "9 steps are too few" in logs[0]  # case 14
@@ -282,22 +324,50 @@ def test_runs_serves_this_projects_store(project, tmp_path):
     assert "project" in [experiment["name"] for experiment in answer["experiments"]]
 
 
-def test_view_shows_the_verdicts_in_fiftyone(copy, tmp_path):
+@pytest.fixture
+def page():
+    """Headless Chromium, which can reach nothing but loopback."""
+    chromium = require(shutil.which("chromium"), "Chromium")
+    quiet = ("gpu", "quic", "background-networking", "component-update", "sync")
+    flags = [f"--disable-{name}" for name in quiet]
+    flags.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page()
+        page.set_default_timeout(120_000), expect.set_options(timeout=120_000)
+        yield page
+
+
+def test_the_report_asks_for_nothing_and_runs_nothing(project, page):
+    requests, url = [], (project / "reports/report.html").as_uri()
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(url)
+    assert [asked for asked in requests if not asked.startswith("data:")] == [url]
+    assert page.locator("script").count() == 0
+    assert all(page.get_by_role("cell", name=name, exact=True).count() for name in CLASSES)
+
+
+def test_a_label_tagged_in_fiftyone_is_fixed_and_a_test_label_never_retrains(copy, tmp_path, page):
     require(find_mongod() or fiftyone_has_mongod(), "MongoDB")
-    script = (
-        "import json, fiftyone as fo; data = fo.load_dataset(fo.list_datasets()[0]);"
-        "counts = lambda field: data.count_values(field + '.detections.verdict');"
-        "print(json.dumps([counts('labels'), counts('detections')]))"
-    )
-    with served("view", copy, tmp_path) as (url, processes):
-        (mongod,) = (process for process in processes if process.name() == "mongod")
-        (port,) = {c.laddr.port for c in mongod.net_connections() if c.status == "LISTEN"}
-        env = {"FIFTYONE_DATABASE_URI": f"mongodb://127.0.0.1:{port}", "HOME": str(tmp_path)}
-        labels, detections = json.loads(run(sys.executable, "-c", script, env=env).stdout)
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        assert b"FiftyOne" in opener.open(url).read()
-    splits = load(copy / "reports/errors.json")["splits"].values()
-    shown = labels.get("hit", 0), labels.get("miss", 0), detections.get("false alarm", 0)
-    assert shown == tuple(
-        sum(s[kind] for s in splits) for kind in ("hits", "misses", "false_alarms")
-    )
+    with served("view", copy, tmp_path) as (url, _):
+        page.goto(url)
+        page.get_by_text("Dismiss").click()  # FiftyOne's advertisement
+        page.click("[data-cy=saved-views-selection]")
+        page.get_by_role("option", name="Leaks").click()
+        expect(page.locator("[data-cy=looker]")).to_have_count(2)
+        page.click("[data-cy=checkbox-detections]")
+        page.locator("[data-cy=looker]").last.hover()
+        page.locator("[data-cy=looker-checkbox-]").last.click()
+        page.click("[data-cy=action-tag-sample-labels]")
+        page.click("[data-cy=tagger-switch-label]")
+        page.fill("[data-cy=label-tag-input]", "drop")
+        page.keyboard.press("Enter")
+        with page.expect_response("**/tag"):
+            page.click("[data-cy=button-Apply]")
+        assert "labels removed" in run("yoloforge", "pull", cwd=copy).stdout
+
+    write(copy / "params.yaml", params_with({"export.opset": 20}, copy / "params.yaml")[0])
+    assert repro(copy) == {"ingest", "export", "evaluate", "inspect"}
+    assert len(load(copy / "build/dataset/test.json")["annotations"]) == 10
+    assert len((copy / "photos/labels/test/test5.txt").read_text().splitlines()) == 2
+    assert load(copy / "reports/metrics.json")["test"]["fixed_labels"] == 2
+    assert "not comparable" in (copy / "reports/report.html").read_text()

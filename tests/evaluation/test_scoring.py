@@ -9,8 +9,9 @@ from support import coco_document, load, shared, small_card
 
 from yoloforge.data.images import Letterbox
 from yoloforge.evaluation.detections import NMS_IOU, select
+from yoloforge.evaluation.matching import Matches
 from yoloforge.evaluation.scoring import score
-from yoloforge.evaluation.verdicts import judge, summarise
+from yoloforge.evaluation.verdicts import inspect_split
 
 
 def labels_of(boxes, crowds=(), classes=None):
@@ -26,7 +27,7 @@ def test_case_4_detections_in_a_crowd_are_no_false_alarms():
     labels = labels_of([(0, 0, 50, 50)], crowds=[(100, 100, 300, 300)])
     results = [found((0, 0, 50, 50), 0.5)] + [found((x, 120, 40, 40)) for x in (110, 200, 300)]
     assert score(labels, results).scores["ap"] == 1
-    (image,) = judge(labels, results, 0.25)
+    (image,) = inspect_split(Matches.of(labels, results), 0.25)["images"]
     assert (image["hits"], image["misses"], image["false_alarms"]) == (1, 0, 0)
     assert [box["verdict"] for box in image["detections"]] == ["ignored"] * 3 + ["hit"]
 
@@ -78,7 +79,7 @@ def test_verdicts_agree_with_pycocotools(seed):
     for entry in labels["annotations"]:
         entry |= {"id": entry["id"] + 1, "area": 1}
     results = [found(box(), rng.random(), pick(7), pick(2)) for _ in range(90)]
-    ours = summarise(judge(labels, results, 0.25), ["a", "b"])
+    ours = inspect_split(Matches.of(labels, results), 0.25)
 
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO()

@@ -1,14 +1,13 @@
 import base64
 import io
 import re
-from types import SimpleNamespace
 
 from PIL import Image, ImageDraw
 from support import audit
 from writers import add_image, scene
 
+from yoloforge.data.store import Split
 from yoloforge.data.writing import write_dataset
-from yoloforge.files import write_json
 from yoloforge.reporting.audit import audit_section
 
 
@@ -19,13 +18,16 @@ def test_findings_are_shown_with_their_images(tmp_path):
     add_image(source, "train/b.png", scene(1), "1 0.5 0.5 0.5 0.5\n1 0.2 0.2 0.2 0.2")
     add_image(source, "val/c.png", scene(1).point(lambda v: v // 2))
     add_image(source, "test/d.png", scene(2))
-    project = SimpleNamespace(audit=tmp_path / "audit.json", dataset=tmp_path / "dataset")
     result = audit(source).at(320)
-    write_dataset(result, project.dataset), write_json(project.audit, result.summary())
+    write_dataset(result, tmp_path)
+    splits = {name: Split(tmp_path, name) for name in result.splits}
 
-    section = audit_section(project, 320)
+    section = audit_section(result.summary(), splits, 320)
     assert list(section["balance"].items()) == [("dog", [2, 0, 0]), ("cat", [1, 1, 1])]
-    assert section["small"]["boxes"] == 1 and not audit_section(project, 640)["small"]["boxes"]
+    assert (
+        section["small"]["boxes"] == 1
+        and not audit_section(result.summary(), splits, 640)["small"]["boxes"]
+    )
     (leak,), (small,) = (section["kinds"][kind]["figures"] for kind in ("leak", "small_box"))
     assert [panel["file"] for panel in leak["panels"]] == ["val/c.png", "train/b.png"]
     encoded = base64.b64decode(re.sub(".*,", "", small["panels"][0]["url"]))

@@ -135,3 +135,14 @@ def test_with_an_empty_val_split_the_last_epoch_is_kept(tmp_path):
     job = make_job(tmp_path / "dataset", tmp_path, epochs=3)
     assert [epoch.val_ap for epoch in epochs_of(job)] == [None] * 3
     assert Checkpoint.load(job.checkpoint_path).best.epoch == 3
+
+
+def test_a_fold_trains_as_the_dataset_without_its_images_would(tmp_path):
+    result = audit(easy_dataset(tmp_path / "source", {"train": 6, "val": 1, "test": 1}))
+    kept = [image for n, image in enumerate(result.splits["train"]) if n not in (0, 3)]
+    write_dataset(result, tmp_path / "whole")
+    write_dataset(replace(result, splits=result.splits | {"train": kept}), tmp_path / "part")
+    fold = replace(make_job(tmp_path / "whole", tmp_path / "a", epochs=3, batch=2), left_out=(0, 3))
+    assert epochs_of(fold) == epochs_of(
+        make_job(tmp_path / "part", tmp_path / "b", epochs=3, batch=2)
+    )

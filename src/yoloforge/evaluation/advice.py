@@ -16,7 +16,7 @@ Step = tuple[float, str]
 
 _MOST_STEPS, _WORTH_DOING = 4, 0.01
 _SMALL_PX, _ENOUGH_BOXES = 16, 10
-_WIDE_INTERVAL = 0.1
+_WIDE_INTERVAL, _LEARNT = 0.1, 0.5
 _REMEDIES = {
     "class": "objects given the wrong class. Add examples of the classes that are confused{pair}",
     "location": "loose boxes. Raise model.resolution, or train for more epochs",
@@ -38,6 +38,7 @@ def next_steps(
     if not val["hits"] + val["misses"]:
         return ["Add labelled images to val. Without them, nothing can be said of this model."]
     steps = [
+        *_train_more(val),
         *_mend_labels(val, suspects),
         *_add_images(val, splits["train"]),
         *_raise_resolution(val, splits["val"], resolution),
@@ -51,6 +52,16 @@ def next_steps(
             f"{low:.2f} to {high:.2f}, which hides most changes."
         ]
     return texts[:_MOST_STEPS] or ["Nothing stands out: no cause costs 0.01 of AP50 on val."]
+
+
+def _train_more(val: Mapping[str, Any]) -> Iterator[Step]:
+    scores = [own["ap50"] for own in val["classes"].values() if own["ap50"] is not None]
+    if (best := max(scores)) < _LEARNT:
+        yield (
+            1,
+            f"Train for longer: no class has a val AP50 over {best:.2f} yet. Raise train.epochs, "
+            "or start from a pretrained model.backbone or model.weights.",
+        )
 
 
 def _mend_labels(val: Mapping[str, Any], suspects: Sequence[Suspect]) -> Iterator[Step]:
@@ -109,4 +120,4 @@ def _dearest_cause(val: Mapping[str, Any]) -> Step:
     remedy = _REMEDIES[cause].format(pair=pair)
     return error[
         "ap_lost"
-    ] / 2, f"The dearest error, at {error['ap_lost']:.3f} of val AP50, is {remedy}."
+    ] / 3, f"The dearest error, at {error['ap_lost']:.3f} of val AP50, is {remedy}."

@@ -92,7 +92,9 @@ def training_plot(rows: Sequence[Mapping[str, str]]) -> bytes:
         },
         "Score on val": {"val_ap50": "AP50", "val_ap": "AP"},
     }
-    for axes, (title, curves) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+    for axes, (title, curves) in zip(
+        figure.subplots(1, 2, sharex=True), panels.items(), strict=True
+    ):
         for column, label in curves.items():
             known = {int(row["epoch"]): float(row[column]) for row in rows if row[column]}
             axes.plot(list(known), list(known.values()), ".-", label=label)

@@ -25,13 +25,14 @@ def label_at(key: str) -> Label:
 
 
 def label_of(box: fo.Detection, sample: fo.Sample) -> Label:
-    """As it stands now, in pixels."""
+    """As it stands now, in pixels. A suspect's is the label that it proposes."""
+    name = getattr(box, "proposed", None) or (box.label or "").strip() or "object"
     x, y, width, height = box.bounding_box
     sides = (sample.metadata.width, sample.metadata.height) * 2
     x1, y1, x2, y2 = (
         round(v * s, 2) for v, s in zip((x, y, x + width, y + height), sides, strict=True)
     )
-    return Label(class_name((box.label or "").strip() or "object"), (x1, y1, x2, y2))
+    return Label(class_name(name), (x1, y1, x2, y2))
 
 
 def is_as_ingested(label: Label, key: str) -> bool:

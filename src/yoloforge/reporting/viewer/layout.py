@@ -1,8 +1,9 @@
 """The dataset's fields, saved views and colours, and the app that shows them."""
 
+import io
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import fiftyone as fo
@@ -11,14 +12,14 @@ from fiftyone import ViewField as F
 from yoloforge.evaluation.causes import CAUSES
 from yoloforge.evaluation.suspects import KINDS
 
-WORST_VIEW = "Worst images"
+WORST_VIEW, SUSPECTS_VIEW = "Worst images", "Suspects"
 
 _JUDGED = {"verdict": fo.StringField, "cause": fo.StringField, "iou": fo.FloatField}
 BOX_FIELDS = {
     "labels": _JUDGED
     | {"suspect": fo.FloatField, "iscrowd": fo.BooleanField, "ingested": fo.StringField},
     "detections": _JUDGED,
-    "suspects": dict.fromkeys(("kind", "fix", "ingested"), fo.StringField),
+    "suspects": dict.fromkeys(("kind", "proposed", "ingested"), fo.StringField),
     "earlier": {},
 }
 _SAMPLE_FIELDS = {
@@ -60,12 +61,17 @@ def new_dataset(name: str) -> fo.Dataset:
     )
     dataset.app_config.active_fields = fo.ActiveFields(paths=["labels", "detections", "suspects"])
     dataset.app_config.sidebar_groups = [
-        fo.SidebarGroupDocument(name=group, paths=paths, expanded=group != "other")
+        fo.SidebarGroupDocument(
+            name=group, paths=paths, expanded=group not in ("metadata", "other")
+        )
         for group, paths in {
             "tags": ["tags", "_label_tags"],
             "boxes": list(BOX_FIELDS),
             "image": ["split", "file", "errors", "hits", "misses", "false_alarms", "suspect"],
             "audit": ["findings", "audit", "leak"],
+            "metadata": [
+                f"metadata.{name}" for name in fo.ImageMetadata._fields_ordered if name != "_cls"
+            ],
             "other": ["filepath", "sha256", "ingested", "id", "created_at", "last_modified_at"],
         }.items()
     ]
@@ -88,16 +94,18 @@ def _views(dataset: fo.Dataset) -> dict[str, fo.DatasetView]:
         own = dataset.filter_labels(field, F("cause") == cause)
         views[f"Cause: {cause}"] = own.sort_by(F(f"{field}.detections").length(), reverse=True)
     return views | {
-        "Suspects": dataset.exists("suspect")
-        .exclude_fields("detections")
-        .sort_by("suspect", reverse=True),
+        "Images with suspects": dataset.exists("suspect").sort_by("suspect", reverse=True),
         "Audit findings": dataset.exists("audit").sort_by(F("findings").length(), reverse=True),
         "Leaks": dataset.exists("leak").sort_by("leak"),
     }
 
 
 def arrange(dataset: fo.Dataset, classes: list[str]) -> None:
-    """Lets the app's Annotate tab draw and edit labels of these classes."""
+    """What follows from the samples: a tile for each suspect, and the classes to annotate with."""
+    if dataset.has_saved_view(SUSPECTS_VIEW):
+        dataset.delete_saved_view(SUSPECTS_VIEW)
+    tiles = dataset.to_patches("suspects", other_fields=["split", "file"])
+    dataset.save_view(SUSPECTS_VIEW, tiles.sort_by("suspects.confidence", reverse=True))
     schema = {"type": "detections", "component": "dropdown", "classes": classes, "attributes": []}
     dataset.update_label_schema("labels", schema)
     if "labels" not in dataset.active_label_schemas:
@@ -111,7 +119,8 @@ def app(dataset: fo.Dataset, port: int) -> Iterator[None]:
     # In a container FiftyOne ignores its own setting, and listens everywhere unless told here.
     address = fo.config.default_app_address
     view = dataset.load_saved_view(WORST_VIEW) if dataset.has_saved_view(WORST_VIEW) else dataset
-    fo.launch_app(view, port=port, address=address, remote=True)
+    with redirect_stdout(io.StringIO()):  # where it tells of each wait for its server
+        fo.launch_app(view, port=port, address=address, remote=True)
     try:
         yield
     finally:

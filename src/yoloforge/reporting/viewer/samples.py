@@ -116,7 +116,7 @@ def _merged_suspects(
             retired.append(box)
 
     def repeats(box: fo.Detection, earlier: fo.Detection) -> bool:
-        overlap = mask.iou([box.bounding_box], [earlier.bounding_box], [0]).item()
+        overlap = mask.iou([[*box.bounding_box]], [[*earlier.bounding_box]], [0]).item()
         return box.ingested == earlier.ingested and bool(box.ingested or overlap >= 0.5)
 
     new = [_suspect(suspect, sample) for suspect in state.suspects]
@@ -124,7 +124,7 @@ def _merged_suspects(
 
 
 def _suspect(suspect: Suspect, sample: fo.Sample) -> fo.Detection:
-    """Drawn as the proposed label, or for a spurious one as the label itself."""
+    """Named by its fix, and drawn where the label should be, or else where it is."""
     key = key_of(Label(suspect["label"], suspect["box"])) if suspect["label"] else None
     proposed = suspect["proposed"]
     label = Label(proposed["label"], proposed["box"]) if proposed else label_at(key or "")
@@ -134,4 +134,5 @@ def _suspect(suspect: Suspect, sample: fo.Sample) -> fo.Detection:
         "location": f"move {label.name}",
         "spurious": f"remove {label.name}",
     }[kind := suspect["kind"]]
-    return _box(label, sample, confidence=suspect["score"], kind=kind, fix=fix, ingested=key)
+    attributes = {"kind": kind, "proposed": proposed and label.name, "ingested": key}
+    return _box(label._replace(name=fix), sample, confidence=suspect["score"], **attributes)

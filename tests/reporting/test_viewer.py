@@ -1,0 +1,159 @@
+"""The real FiftyOne and MongoDB, on a project with made-up detections. The tests follow on."""
+
+import os
+from contextlib import chdir
+
+import pytest
+from support import audit, require, write, yoloforge
+from writers import add_image, scene
+
+from yoloforge.data.fixes import read_fixes
+from yoloforge.data.store import Split
+from yoloforge.data.writing import write_dataset
+from yoloforge.evaluation.causes import CAUSES
+from yoloforge.evaluation.matching import Matches
+from yoloforge.evaluation.suspects import find_suspects
+from yoloforge.files import read_json, write_json
+from yoloforge.project import Project
+from yoloforge.reporting.database import fiftyone_database, fiftyone_has_mongod, find_mongod
+from yoloforge.stages.inspect import find_errors
+
+CAT, DOG = [16, 12, 48, 36], [96, 72, 48, 36]
+ROWS = "0 .25 .25 .3 .3\n1 .75 .75 .3 .3"
+SEEN = {  # in val, where all else is found as labelled
+    "val/10.png": [(1, CAT), (1, DOG)],
+    "val/11.png": [(0, [34, 12, 48, 36]), (1, DOG)],
+    "val/12.png": [(0, CAT), (0, [17, 12, 48, 36]), (1, DOG), (1, [20, 90, 20, 20])],
+    "val/13.png": [(1, DOG), (0, [120, 72, 48, 36])],
+}
+
+
+def ingest(project):
+    result = audit("source", fixes=read_fixes(project.fixes))
+    write_dataset(result, project.dataset), write_json(project.audit, result.summary())
+
+
+def finish_run(project):
+    for name in ("val", "test"):
+        results = [
+            {"image_id": image["id"], "category_id": k, "bbox": box, "score": 0.9 - n / 100}
+            for image in Split(project.dataset, name).images
+            for n, (k, box) in enumerate(SEEN.get(image["file_name"], [(0, CAT), (1, DOG)]))
+        ]
+        write_json(project.predictions(name), results)
+    val = Matches.of(read_json(project.labels("val")), read_json(project.predictions("val")))
+    errors = find_errors(project, ["val", "test"], 0.25) | {"suspects": find_suspects(val, "val")}
+    write_json(project.errors, errors)
+    return errors
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    require(find_mongod() or fiftyone_has_mongod(), "MongoDB")
+    folder = write(tmp_path_factory.mktemp("viewer") / "params.yaml", "{}").parent
+    for seed, split in enumerate(["train"] * 10 + ["val"] * 30 + ["test"] * 2):
+        add_image(folder / "source", f"{split}/{seed}.png", scene(seed), ROWS)
+    add_image(folder / "source", "test/leak.png", scene(0).point(lambda v: v // 2), ROWS)
+    with chdir(folder), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "environ", os.environ.copy())
+        with fiftyone_database((project := Project()).viewer_database):
+            ingest(project)
+            yield project
+
+
+def view(project):
+    from yoloforge.reporting.viewer.dataset import up_to_date
+
+    return up_to_date(project)
+
+
+def sample(dataset, file):
+    return dataset.one({"file": file})
+
+
+def test_the_dataset_shows_before_any_training(project):
+    dataset = view(project)
+    assert dataset.count_values("split") == {"train": 10, "val": 30, "test": 3}
+    assert dataset.count("labels.detections") == 86 and dataset.count("detections.detections") == 0
+    assert set(dataset.load_saved_view("Leaks").values("file")) == {"train/0.png", "test/leak.png"}
+    assert len(dataset.load_saved_view("Audit findings")) == 2
+
+
+def test_cases_38_and_39_its_counts_and_views_are_the_reports(project):
+    errors, dataset = finish_run(project), view(project)
+    val = errors["splits"]["val"]
+    own = dataset.match({"split": "val"})
+    assert own.count_values("labels.detections.verdict") == {
+        "hit": val["hits"],
+        "miss": val["misses"],
+    }
+    assert own.count_values("detections.detections.verdict")["false alarm"] == val["false_alarms"]
+    for cause, file in zip(CAUSES, (10, 11, 13, 12, 12, 13), strict=True):
+        shown = dataset.load_saved_view(f"Cause: {cause}")
+        boxes = shown.count("labels.detections" if cause == "missed" else "detections.detections")
+        assert (
+            shown.values("file") == [f"val/{file}.png"]
+            and boxes == val["errors"][cause]["count"] == 1
+        )
+    assert dataset.load_saved_view("Worst images").first().errors == 2
+    scores = dataset.load_saved_view("Suspects").values("suspects.confidence")
+    assert scores == [suspect["score"] for suspect in errors["suspects"]] and len(scores) >= 4
+
+
+def test_decisions_become_fixes_once_and_can_be_taken_back(project):
+    import fiftyone as fo
+
+    dataset = view(project)
+    wrong, loose, edited, dropped = (
+        sample(dataset, f) for f in ("val/10.png", "val/11.png", "train/1.png", "train/2.png")
+    )
+    wrong.suspects.detections[0].tags = ["accept"]
+    loose.labels.detections[0].tags = ["Accept", "mine"]
+    first, second = edited.labels.detections
+    first.bounding_box, second.tags = [0.1, 0.1, 0.5, 0.5], ["drop"]
+    edited.labels.detections.append(fo.Detection(label="dog", bounding_box=[0, 0, 0.1, 0.1]))
+    dropped.tags = ["drop"]
+    for each in (wrong, loose, edited, dropped):
+        each.save()
+    yoloforge("pull")
+    assert "nothing new" in yoloforge("pull").stdout and len(read_fixes(project.fixes)) == 6
+
+    edited.labels.detections[1].tags = []
+    edited.save()
+    assert "taken back" in yoloforge("pull").stdout
+    assert {
+        (f.image, f.was and f.was.name, f.now and f.now[:2]) for f in read_fixes(project.fixes)
+    } == {
+        ("val/10.png", "cat", ("dog", (16, 12, 64, 48))),
+        ("val/11.png", "cat", ("cat", (34, 12, 82, 48))),
+        ("train/1.png", "cat", ("cat", (16, 12, 96, 72))),
+        ("train/1.png", None, ("dog", (0, 0, 16, 12))),
+        ("train/2.png", None, None),
+    }
+
+
+def test_a_new_run_shows_the_fixes_and_wipes_no_tag_or_edit(project):
+    dataset, pulled = view(project), read_fixes(project.fixes)
+    later, odd = sample(dataset, "train/3.png"), sample(dataset, "val/12.png")
+    later.tags, later.labels.detections[0].label = ["blurry"], "dog"
+    del later.labels.detections[1]
+    odd.detections.detections[0].tags, odd.suspects.detections[0].tags = ["odd"], ["accept"]
+    later.save(), odd.save()
+
+    add_image(project.home / "source", "train/new.png", scene(99), ROWS)
+    ingest(project), finish_run(project)
+    dataset = view(project)
+    assert len(dataset) == 43 and "train/2.png" not in dataset.values("file")
+    assert [x.verdict for x in sample(dataset, "val/10.png").labels.detections] == ["hit"] * 2
+    assert dataset.count_sample_tags() == {"blurry": 1}
+    assert dataset.count_label_tags() == {"accept": 1, "mine": 1, "odd": 1}
+
+    yoloforge("pull")
+    fixes = read_fixes(project.fixes)
+    assert fixes[:5] == pulled
+    assert sorted(fix.image for fix in fixes[5:]) == ["train/3.png"] * 2 + ["val/12.png"]
+
+
+def test_a_second_view_does_no_work(project, monkeypatch):
+    monkeypatch.setattr("yoloforge.reporting.viewer.dataset._refresh", None)
+    assert len(view(project)) == 43
