@@ -175,43 +175,33 @@ def ranking(is_right: list[object], total: int) -> tuple[float, float, float]:
     return first.sum() / max(1, len(first)), first.sum() / total, (precisions * right).sum() / total
 
 
-def show_rankings(ours: list[dict], cleanlab: dict, planted: list[Planted]) -> None:
+def show_rankings(
+    ours: list[dict], cleanlab: dict[str, list[dict]], planted: list[Planted]
+) -> None:
+    """cleanlab gets its best threshold for each row, and for spurious labels its best score."""
     rows = []
-    for kind in KINDS:
-        errors = [error for error in planted if error.kind == kind]
-        own = [suspect for suspect in ours if suspect["kind"] == kind]
-        # cleanlab has no score for a spurious label, so it is given the best of its other two.
-        lists = [
-            [s for s in cleanlab["suspects"] if s["kind"] == k]
-            for k in ([kind] if kind != "spurious" else ["class", "location"])
+    for kind in (*KINDS, None):
+        errors = [error for error in planted if kind in (error.kind, None)]
+        own = [suspect for suspect in ours if kind in (suspect["kind"], None)]
+        their_kinds = ["class", "location"] if kind == "spurious" else [kind]
+        theirs = [
+            ranking(
+                errors_named([s for s in suspects if k in (s["kind"], None)], errors, True),
+                len(errors),
+            )
+            for suspects in cleanlab.values()
+            for k in their_kinds
         ]
-        theirs = max(
-            (ranking(errors_named(each, errors, True), len(errors)) for each in lists),
-            key=lambda r: r[2],
+        best = max(theirs, key=lambda scores: scores[2])
+        rows.append(
+            (
+                kind or "all, in one list",
+                len(errors),
+                *ranking(errors_named(own, errors, not kind), len(errors)),
+                *best,
+            )
         )
-        rows.append((kind, len(errors), *ranking(errors_named(own, errors), len(errors)), *theirs))
-    both = (
-        ranking(errors_named(each, planted, True), len(planted))
-        for each in (ours, cleanlab["suspects"])
-    )
-    rows.append(("any box", len(planted), *next(both), *next(both)))
-
-    wrong, suspicion = {error.file for error in planted}, defaultdict(float)
-    for suspect in ours:
-        suspicion[suspect["file"]] = max(suspicion[suspect["file"]], suspect["score"])
-    by_image = (
-        ranking(
-            [
-                Path(file).name in wrong
-                for file in sorted(cleanlab["images"], key=lambda f: -scores[f])
-            ],
-            len(wrong),
-        )[2]
-        for scores in (suspicion, cleanlab["images"])
-    )
-    rows.append(("any image", len(wrong), None, None, next(by_image), None, None, next(by_image)))
-    header = ["planted", "N", "P at 2N", "R at 2N", "AP"]
-    console.table([*header, "cleanlab P", "R", "AP"], rows)
+    console.table(["planted", "N", "P at 2N", "R at 2N", "AP", "cleanlab P", "R", "AP"], rows)
 
 
 if __name__ == "__main__":

@@ -104,16 +104,16 @@ def test_decisions_become_fixes_once_and_can_be_taken_back(project):
     import fiftyone as fo
 
     dataset = view(project)
-    wrong, loose, edited, dropped = (
-        sample(dataset, f) for f in ("val/10.png", "val/11.png", "train/1.png", "train/2.png")
+    loose, edited, dropped = (
+        sample(dataset, f) for f in ("val/11.png", "train/1.png", "train/2.png")
     )
-    wrong.suspects.detections[0].tags = ["accept"]
+    dataset.load_saved_view("Suspects").match({"file": "val/10.png"}).tag_samples("accept")
     loose.labels.detections[0].tags = ["Accept", "mine"]
     first, second = edited.labels.detections
     first.bounding_box, second.tags = [0.1, 0.1, 0.5, 0.5], ["drop"]
     edited.labels.detections.append(fo.Detection(label="dog", bounding_box=[0, 0, 0.1, 0.1]))
     dropped.tags = ["drop"]
-    for each in (wrong, loose, edited, dropped):
+    for each in (loose, edited, dropped):
         each.save()
     yoloforge("pull")
     assert "nothing new" in yoloforge("pull").stdout and len(read_fixes(project.fixes)) == 6

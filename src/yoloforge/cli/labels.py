@@ -27,6 +27,7 @@ def pull() -> None:
         )
     with fiftyone_database(project.viewer_database):
         from yoloforge.reporting.viewer import dataset as viewer
+        from yoloforge.reporting.viewer.decisions import ACCEPT
 
         dataset = viewer.stored(project)
         decided = viewer.all_decisions(dataset) if dataset else []
@@ -36,12 +37,16 @@ def pull() -> None:
         if after != before:
             write_fixes(project.fixes, after)
         if dataset:
+            if count := len(dataset.match_tags(ACCEPT)):
+                console.warn(
+                    f"`accept` on a whole image ({count:,}) does nothing; tag its suspects"
+                )
             dataset.info["pulled"] = lines
             dataset.save()
     new, undone = set(after) - set(before), set(before) - set(after)
     if not (new or undone):
         console.say(
-            "There is nothing new to pull. In `yoloforge view`, tag a suspect's box `accept`, "
+            "There is nothing new to pull. In `yoloforge view`, tag a suspect `accept`, "
             "tag a label or an image `drop`, or edit a label."
         )
         return

@@ -2,7 +2,9 @@
 
 import contextlib
 import signal
+import time
 import webbrowser
+from collections.abc import Callable
 
 from yoloforge import console
 from yoloforge.cli.stages import bring_up_to_date
@@ -21,12 +23,12 @@ def view(port: int) -> None:
     with fiftyone_database(project.viewer_database):
         from yoloforge.reporting.viewer import dataset, layout
 
-        with layout.app(dataset.up_to_date(project), port):
+        with layout.app(shown := dataset.up_to_date(project), port):
             console.say(
-                "Tag a suspect's box `accept`, tag a label or an image `drop`, or edit a label. "
+                "Tag a suspect `accept`, tag a label or an image `drop`, or edit a label. "
                 "Then run `yoloforge pull`."
             )
-            _hold_open("FiftyOne", port)
+            _hold_open("FiftyOne", port, meanwhile=lambda: layout.keep_tile_tags(shown))
 
 
 def runs(port: int) -> None:
@@ -50,10 +52,13 @@ def _stop_cleanly_on_signals() -> None:
         signal.signal(number, signal.default_int_handler)
 
 
-def _hold_open(name: str, port: int, page: str = "") -> None:
+def _hold_open(
+    name: str, port: int, page: str = "", meanwhile: Callable[[], None] = lambda: None
+) -> None:
     url = f"http://{LOOPBACK}:{port}{page}"
     with contextlib.suppress(KeyboardInterrupt):
         console.say(f"{name} is at {url} - press Ctrl-C to stop it.")
         webbrowser.open(url)
         while True:
-            signal.pause()
+            time.sleep(1)
+            meanwhile()

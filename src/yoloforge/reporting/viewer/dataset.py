@@ -23,7 +23,10 @@ FORMAT = 1
 def stored(project: Project) -> fo.Dataset | None:
     fo.config.show_progress_bars = False
     name = _name(project)
-    return fo.load_dataset(name) if fo.dataset_exists(name) else None
+    if not fo.dataset_exists(name):
+        return None
+    layout.keep_tile_tags(dataset := fo.load_dataset(name, reload=True))
+    return dataset
 
 
 def _name(project: Project) -> str:

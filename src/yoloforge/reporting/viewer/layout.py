@@ -105,11 +105,26 @@ def arrange(dataset: fo.Dataset, classes: list[str]) -> None:
     if dataset.has_saved_view(SUSPECTS_VIEW):
         dataset.delete_saved_view(SUSPECTS_VIEW)
     tiles = dataset.to_patches("suspects", other_fields=["split", "file"])
+    tiles.untag_samples(tiles.distinct("tags"))  # those of their images
     dataset.save_view(SUSPECTS_VIEW, tiles.sort_by("suspects.confidence", reverse=True))
     schema = {"type": "detections", "component": "dropdown", "classes": classes, "attributes": []}
     dataset.update_label_schema("labels", schema)
     if "labels" not in dataset.active_label_schemas:
         dataset.activate_label_schemas("labels")
+
+
+def keep_tile_tags(dataset: fo.Dataset) -> None:
+    """Moves tags from the tiles of the Suspects view to their boxes.
+
+    The app tags a tile unless told to tag its label, and tiles are made anew with every run.
+    """
+    if not dataset.has_saved_view(SUSPECTS_VIEW):
+        return
+    tiles = dataset.load_saved_view(SUSPECTS_VIEW)
+    for tag in tiles.distinct("tags"):
+        tagged = tiles.select(tiles.match_tags(tag).values("id"))
+        tagged.tag_labels(tag, "suspects")
+        tagged.untag_samples(tag)
 
 
 @contextmanager
