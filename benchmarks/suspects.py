@@ -22,7 +22,7 @@ from yoloforge import console, scaffold
 from yoloforge.config import DataParams
 from yoloforge.data.audit import Audit, audit
 from yoloforge.data.exporting import export_dataset
-from yoloforge.data.fixes import Fix, write_fixes
+from yoloforge.data.fixes import Fix, edit_fixes
 from yoloforge.data.records import SPLITS, Box, Checked, Label
 from yoloforge.data.store import Split, to_xywh
 from yoloforge.data.writing import write_dataset
@@ -131,7 +131,8 @@ def trained(folder: Path, dataset: Audit, settings: dict, fixes=()) -> Path:
         )
         settings = {"data.source": str(folder / "data"), "search.trials": 0} | settings
         scaffold.create_project(project, scaffold.params_with(settings)[0], demo=False)
-    write_fixes(project / "fixes.yaml", list(fixes))
+    (project / "fixes.yaml").unlink(missing_ok=True)
+    edit_fixes(project / "fixes.yaml", list(fixes))
     subprocess.run(["dvc", "repro"], cwd=project, env=ENVIRONMENT, check=True, stdout=sys.stderr)
     return project
 

@@ -164,7 +164,7 @@ def test_a_run_is_compared_by_name_by_folder_and_by_file(project):
     ap = load(project / "reports/metrics.json")["val"]["ap"]
     for first in (parent.info.run_name, "reports/predictions/val.json"):
         result = json.loads(yoloforge("compare", first, ".", "--json", cwd=project).stdout)
-        assert result["scores"]["ap"] == {
+        assert result["same_labels"] and result["scores"]["ap"] == {
             "first": ap,
             "second": ap,
             "difference": 0,

@@ -5,7 +5,7 @@ from support import audit, easy_dataset, ingest, write
 from writers import SPLITS, add_image, contents, found, random_images, scene, splits_of, write_voc
 
 from yoloforge.data.exporting import export_dataset
-from yoloforge.data.fixes import Fix, read_fixes, write_fixes
+from yoloforge.data.fixes import Fix, edit_fixes, read_fixes
 from yoloforge.data.records import Label
 from yoloforge.data.store import Split
 from yoloforge.data.writing import coco_labels
@@ -80,10 +80,28 @@ def test_dropping_an_image_moves_no_other(tmp_path):
 def test_the_file_keeps_any_name_and_takes_hand_written_lines(tmp_path):
     odd = Label('no: "=1+1" #é', (0.5, 1.0, 2.0, 3.0))
     fixes = [Fix("a, b: [c].jpg", "000012e45678", odd, DOG), Fix("null", "123456789012")]
-    write_fixes(path := tmp_path / "fixes.yaml", fixes)
+    edit_fixes(path := tmp_path / "fixes.yaml", fixes)
     assert read_fixes(path) == fixes
     path.write_text(path.read_text() + "\r\n  - image: b.jpg\r\n    now: [dog, 1, 2, 30, 40]\r\n")
     assert read_fixes(path) == [*fixes, Fix("b.jpg", now=DOG)]
+
+
+@pytest.mark.parametrize("entries", ["", " []", "\n- image: b.jpg  # blurred\n  drop: true"])
+def test_an_edit_of_the_file_keeps_what_its_owner_wrote(tmp_path, entries):
+    path = write(tmp_path / "fixes.yaml", f"# Mine\nyoloforge_fixes: 1\nfixes:{entries}\n")
+    before, first, second = read_fixes(path), Fix("1.jpg", now=CAT), Fix("2.jpg", was=DOG)
+    edit_fixes(path, [first, second]), edit_fixes(path, [], [first])
+    assert read_fixes(path) == [*before, second]
+    text = path.read_text()
+    assert text.startswith("# Mine") and text.endswith(f"\n  - {second.line()}\n")
+    assert ("# blurred" in text) == bool(before)
+
+
+def test_a_whole_hash_and_a_class_in_another_case_are_understood(source, tmp_path_factory):
+    (image,) = audit(source).splits["val"]
+    entry = f"{{image: x, sha256: '{image.sha256.upper()}', now: [Cat, 1, 2, 30, 40]}}"
+    path = write(tmp_path_factory.mktemp("fixes") / "f", f"yoloforge_fixes: 1\nfixes: [{entry}]")
+    assert contents(audit(source, fixes=read_fixes(path)))["val", "4.png"][0] == ("cat", DOG.box)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +112,7 @@ def test_the_file_keeps_any_name_and_takes_hand_written_lines(tmp_path):
         ("yoloforge_fixes: 1\nfixes: [{image: a.jpg}]", "number 1: should have an `image`, and"),
         ("yoloforge_fixes: 1\nfixes: [{image: a.jpg, was: [a, 1, 2, 3, 4], new: []}]", "number 1"),
         ("yoloforge_fixes: 1\nfixes: [{image: a.jpg, now: [a, 1, 2]}]", "`now` should be"),
+        ("yoloforge_fixes: 1\nfixes: [{image: a.jpg, drop: true, sha256: 12e4}]", "in quotes"),
     ],
 )
 def test_a_mistake_in_the_file_names_the_cause(tmp_path, text, cause):

@@ -55,18 +55,19 @@ def test_a_class_that_the_model_cannot_see_is_not_called_spurious():
     assert [suspect for suspect in suspects if suspect["score"] >= LIKELY] == []
 
 
-def advice(labels, results):
+def advice(labels, results, train=("cat", "cat", "dog")):
     matches = Matches.of(labels, results)
     split = type("Split", (SimpleNamespace,), {"__len__": lambda _: 40})
-    own = split(labels=[[Label("dog", (0, 0, 1, 1))]], size=lambda _: (640, 640))
+    own = split(labels=[[Label(name, (0, 0, 1, 1))] for name in train], size=lambda _: (640, 640))
     splits = {"train": own, "val": own}
     return next_steps(inspect_split(matches, 0.25), splits, find_suspects(matches, "val"), 320)
 
 
 def test_advice_names_what_holds_the_model_back():
     assert advice(*good_model())[0].startswith("Nothing stands out")
-    weak = advice(*good_model(sees=lambda image, category: category == 1 or image < 9))
-    assert weak[0].startswith("Add images of dog (AP50 0.2")
+    weak = good_model(sees=lambda image, category: category == 1 or image < 9)
+    assert advice(*weak)[0].startswith("Add images of dog (AP50 0.2")
+    assert not any("images of dog" in step for step in advice(*weak, ("cat", "dog", "dog")))
     small = good_model(lambda image: 20 if image < 15 else 50, lambda image, _: image > 12)
     assert advice(*small)[0].startswith("Raise model.resolution. At 320 px, 30 val objects")
     labels, results = good_model()

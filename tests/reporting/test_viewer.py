@@ -7,7 +7,8 @@ import pytest
 from support import audit, require, write, yoloforge
 from writers import add_image, scene
 
-from yoloforge.data.fixes import read_fixes
+from yoloforge.data.fixes import edit_fixes, read_fixes
+from yoloforge.data.records import Label
 from yoloforge.data.store import Split
 from yoloforge.data.writing import write_dataset
 from yoloforge.evaluation.causes import CAUSES
@@ -67,6 +68,12 @@ def view(project):
     return up_to_date(project)
 
 
+def pull(project):
+    from yoloforge.reporting.viewer import pulling
+
+    return pulling.pull(project)
+
+
 def sample(dataset, file):
     return dataset.one({"file": file})
 
@@ -115,12 +122,12 @@ def test_decisions_become_fixes_once_and_can_be_taken_back(project):
     dropped.tags = ["drop"]
     for each in (loose, edited, dropped):
         each.save()
-    yoloforge("pull")
-    assert "nothing new" in yoloforge("pull").stdout and len(read_fixes(project.fixes)) == 6
+    assert "labels changed" in yoloforge("pull").stdout
+    assert pull(project) == ([], []) and len(read_fixes(project.fixes)) == 6
 
     edited.labels.detections[1].tags = []
     edited.save()
-    assert "taken back" in yoloforge("pull").stdout
+    assert "Taken back" in yoloforge("pull").stdout
     assert {
         (f.image, f.was and f.was.name, f.now and f.now[:2]) for f in read_fixes(project.fixes)
     } == {
@@ -148,10 +155,75 @@ def test_a_new_run_shows_the_fixes_and_wipes_no_tag_or_edit(project):
     assert dataset.count_sample_tags() == {"blurry": 1}
     assert dataset.count_label_tags() == {"accept": 1, "mine": 1, "odd": 1}
 
-    yoloforge("pull")
+    pull(project)
     fixes = read_fixes(project.fixes)
     assert fixes[:5] == pulled
     assert sorted(fix.image for fix in fixes[5:]) == ["train/3.png"] * 2 + ["val/12.png"]
+
+
+def test_an_applied_fix_is_never_taken_back_and_a_deleted_line_stays_out(project):
+    applied = read_fixes(project.fixes)
+    ingest(project), view(project)
+    assert pull(project) == ([], [])
+
+    dataset = view(project)
+    dataset.match({"file": "train/4.png"}).tag_labels("drop")
+    added, _ = pull(project)
+    edit_fixes(project.fixes, [], added[:1])
+    assert pull(project) == ([], []) and read_fixes(project.fixes) == applied + added[1:]
+    dataset.match({"file": "train/4.png"}).untag_labels("drop")
+    assert pull(project) == ([], added[1:])
+
+
+def test_work_follows_a_label_that_moves_or_is_renamed_in_the_source(project):
+    dataset = view(project)
+    edited, deleted = sample(dataset, "train/5.png"), sample(dataset, "train/6.png")
+    edited.labels.detections[0].label, edited.labels.detections[1].tags = "dog", ["mine"]
+    del deleted.labels.detections[0]
+    edited.save(), deleted.save()
+    for number in (5, 6):
+        write(project.home / f"source/train/{number}.txt", "0 .3 .25 .3 .3\n0 .75 .75 .3 .3")
+    ingest(project)
+    boxes = sample(view(project), "train/5.png").labels.detections
+    assert [(box.label, box.tags) for box in boxes] == [("dog", []), ("cat", ["mine"])]
+    moved = Label("cat", (24, 12, 72, 48))
+    assert [(fix.image, fix.was, fix.now) for fix in pull(project)[0]] == [
+        ("train/5.png", moved, moved._replace(name="dog")),
+        ("train/6.png", moved, None),
+    ]
+
+
+def test_a_box_edited_again_after_its_pull_is_one_box(project):
+    def drag(box):
+        image = sample(view(project), "train/7.png")
+        image.labels.detections[0].bounding_box = box
+        image.save()
+
+    drag([-0.1, 0.5, 0.4, 0.6]), pull(project), drag([0.5, 0, 0.25, 0.25])
+    ingest(project), view(project)
+    (fix,), _ = pull(project)
+    assert (fix.was.box, fix.now.box) == ((0, 60, 48, 120), (80, 0, 120, 30))
+
+
+def test_an_image_that_leaves_and_returns_keeps_its_edits_but_not_an_applied_drop(project):
+    dataset, away = view(project), project.home / "source/train/8.png"
+    dataset.match({"file": "train/9.png"}).tag_samples(["drop", "dark"])
+    drops, edited = pull(project)[0], sample(dataset, "train/8.png")
+    del edited.labels.detections[0]
+    edited.save()
+    away.rename(project.home / "away"), ingest(project)
+    assert view(project).exists("split", False).values("file") == ["train/8.png", "train/9.png"]
+    (project.home / "away").rename(away), edit_fixes(project.fixes, [], drops), ingest(project)
+    assert sample(view(project), "train/9.png").tags == ["dark"]
+    assert [(fix.image, fix.was.name) for fix in pull(project)[0]] == [("train/8.png", "cat")]
+
+
+def test_an_images_tags_never_reach_its_suspects(project):
+    finish_run(project)
+    view(project).exists("suspect").tag_samples("seen")
+    view(project).load_saved_view("Suspects").reload()
+    dataset = view(project)
+    assert dataset.count("suspects.detections") and "seen" not in dataset.count_label_tags()
 
 
 def test_a_second_view_does_no_work(project, monkeypatch):

@@ -10,17 +10,18 @@ from yoloforge.evaluation.coco_files import read_for_scoring
 from yoloforge.files import read_json
 from yoloforge.project import Project, Results
 
-_FEW = 5
+_FEW, _ENOUGH_IMAGES = 5, 10
 
 
 def compare(first: str, second: str, labels: Path | None, split: str, as_json: bool) -> None:
     old, new = (_result(name, labels, split) for name in (first, second))
-    if old[0] != new[0] and not all("sha256" in i for i in old[0]["images"] + new[0]["images"]):
+    same_labels = comparison.same_labels(old[0], new[0])
+    if not same_labels and not all("sha256" in i for i in old[0]["images"] + new[0]["images"]):
         raise YoloforgeError("--labels goes with two results files, and not with a run")
     common, *found = comparison.on_common_labels(old, new)
     if not common["annotations"]:
         raise YoloforgeError(f"{first} and {second} have no labelled {split} image in common")
-    result = comparison.compare(common, *found) | {"same_labels": old[0] == new[0]}
+    result = comparison.compare(common, *found) | {"same_labels": same_labels}
     if as_json:
         console.emit_json(result)
     else:
@@ -56,6 +57,7 @@ def _show(result: dict[str, Any], second: str) -> None:
         if score["interval"]:
             low, high = score["interval"]
             verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
+            verdict = verdict if result["images"] >= _ENOUGH_IMAGES else "too few images to say"
             gap = f"{score['difference']:+.3f}", f"{low:+.3f} to {high:+.3f}"
             rows.append((name, score["first"], score["second"], *gap, verdict))
     console.table(["score", "first", "second", "difference", "95% interval", "the second is"], rows)

@@ -6,54 +6,33 @@ from pathlib import Path
 from yoloforge import console
 from yoloforge.cli.stages import bring_up_to_date
 from yoloforge.data.exporting import LabelFormat, export_dataset
-from yoloforge.data.fixes import Fix, read_fixes, write_fixes
+from yoloforge.data.fixes import Fix
 from yoloforge.data.records import SPLITS
 from yoloforge.data.store import Split
-from yoloforge.errors import YoloforgeError
+from yoloforge.errors import YoloforgeError, listing
 from yoloforge.project import Project
 from yoloforge.reporting.database import fiftyone_database
 
 
 def pull() -> None:
-    """What an earlier pull wrote, and the viewer does not yet show as done, is written anew.
-
-    So pulling twice adds nothing, and taking a tag off again takes its fix back.
-    """
     project = Project()
-    before = read_fixes(project.fixes)
     if not project.viewer_database.exists():
         raise YoloforgeError(
             "there is nothing to pull; tag or edit labels in `yoloforge view` first"
         )
     with fiftyone_database(project.viewer_database):
-        from yoloforge.reporting.viewer import dataset as viewer
-        from yoloforge.reporting.viewer.decisions import ACCEPT
+        from yoloforge.reporting.viewer import pulling
 
-        dataset = viewer.stored(project)
-        decided = viewer.all_decisions(dataset) if dataset else []
-        lines = [fix.line() for fix in decided]
-        replaced = {*lines, *(dataset.info.get("pulled", []) if dataset else [])}
-        after = [fix for fix in before if fix.line() not in replaced] + decided
-        if after != before:
-            write_fixes(project.fixes, after)
-        if dataset:
-            if count := len(dataset.match_tags(ACCEPT)):
-                console.warn(
-                    f"`accept` on a whole image ({count:,}) does nothing; tag its suspects"
-                )
-            dataset.info["pulled"] = lines
-            dataset.save()
-    new, undone = set(after) - set(before), set(before) - set(after)
-    if not (new or undone):
-        console.say(
-            "There is nothing new to pull. In `yoloforge view`, tag a suspect `accept`, "
-            "tag a label or an image `drop`, or edit a label."
-        )
-        return
-    counts = Counter(map(_kind, new)) + Counter({"taken back": len(undone)})
-    console.table(["fixes", "count"], sorted(counts.items()))
+        added, removed = pulling.pull(project)
+    if added:
+        console.table(["fixes", "count"], sorted(Counter(map(_kind, added)).items()))
+    if removed:
+        console.say(f"Taken back:{listing([fix.line() for fix in removed])}")
     console.say(
-        f"{project.fixes} now holds {len(after):,}. Next: git add {project.fixes} && dvc repro"
+        f"Wrote {project.fixes}. Next: git add {project.fixes} && dvc repro"
+        if added or removed
+        else "There is nothing new to pull. In `yoloforge view`, tag a suspect `accept`, "
+        "tag a label or an image `drop`, or edit a label."
     )
 
 

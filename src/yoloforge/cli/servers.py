@@ -23,12 +23,16 @@ def view(port: int) -> None:
     with fiftyone_database(project.viewer_database):
         from yoloforge.reporting.viewer import dataset, layout
 
-        with layout.app(shown := dataset.up_to_date(project), port):
+        def keep_tile_tags() -> None:
+            with dataset.opened(project):
+                pass
+
+        with layout.app(dataset.up_to_date(project), port):
             console.say(
                 "Tag a suspect `accept`, tag a label or an image `drop`, or edit a label. "
                 "Then run `yoloforge pull`."
             )
-            _hold_open("FiftyOne", port, meanwhile=lambda: layout.keep_tile_tags(shown))
+            _hold_open("FiftyOne", port, meanwhile=keep_tile_tags)
 
 
 def runs(port: int) -> None:

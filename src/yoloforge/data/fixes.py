@@ -2,14 +2,17 @@
 
 import json
 import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from yoloforge.data.records import Checked, Dataset, Label, Splits, class_name
+from ruamel.yaml import YAML
+
+from yoloforge.data.records import Checked, Dataset, Label, Splits, class_name, loosely
 from yoloforge.errors import DatasetError
-from yoloforge.files import write_bytes
+from yoloforge.files import replacing
 from yoloforge.yaml_files import read_yaml
 
 FORMAT = 1
@@ -34,13 +37,13 @@ class Fix(NamedTuple):
     now: Label | None = None
 
     def line(self) -> str:
-        """JSON's strings and lists are YAML's too."""
+        """As YAML, whose strings and lists JSON's are too."""
         labels = {"was": self.was, "now": self.now}
         change: dict[str, object] = {key: [x.name, *x.box] for key, x in labels.items() if x}
         values = {"image": self.image, **(change or {"drop": True})}
         values |= {"sha256": self.sha256} if self.sha256 else {}
         pairs = (f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
-        return f"  - {{{', '.join(pairs)}}}\n"
+        return f"{{{', '.join(pairs)}}}"
 
 
 def same_label(first: Label, second: Label) -> bool:
@@ -82,10 +85,17 @@ def _fix(entry: Any, place: str) -> Fix:
                 return Label(class_name(name), (x1, y1, x2, y2))
         raise DatasetError(f"{place}: `{key}` should be [class, x1, y1, x2, y2]")
 
+    def sha256() -> str | None:
+        match entry.get("sha256"):
+            case None:
+                return None
+            case str(digits) if re.fullmatch(f"[0-9a-fA-F]{{{HASH_DIGITS},}}", digits):
+                return digits[:HASH_DIGITS].lower()
+        raise DatasetError(f"{place}: `sha256` should be {HASH_DIGITS} or more digits, in quotes")
+
     keys = {"image", "sha256", "was", "now", "drop"}
     if isinstance(entry, dict) and entry.keys() <= keys and "image" in entry:
-        sha256 = entry.get("sha256")
-        fix = Fix(str(entry["image"]), str(sha256) if sha256 else None, label("was"), label("now"))
+        fix = Fix(str(entry["image"]), sha256(), label("was"), label("now"))
         if bool(fix.was or fix.now) != (entry.get("drop") is True):
             return fix
     raise DatasetError(
@@ -93,8 +103,21 @@ def _fix(entry: Any, place: str) -> Fix:
     )
 
 
-def write_fixes(path: Path, fixes: Sequence[Fix]) -> None:
-    write_bytes(path, "".join([_HEADER, *(fix.line() for fix in fixes)]).encode())
+def edit_fixes(path: Path, added: Sequence[Fix], removed: Collection[Fix] = ()) -> None:
+    """The rest of the file stays as its owner wrote it."""
+    yaml = YAML()
+    yaml.preserve_quotes, yaml.width = True, 1 << 20
+    yaml.indent(sequence=4, offset=2)
+    written = read_fixes(path)
+    text = path.read_text("utf-8-sig") if path.exists() else ""
+    document = yaml.load(text) or yaml.load(text + _HEADER)
+    entries = document["fixes"] = document["fixes"] or yaml.load("[]")
+    entries.fa.set_block_style()
+    for position in reversed([n for n, fix in enumerate(written) if fix in removed]):
+        del entries[position]
+    entries.extend(yaml.load(fix.line()) for fix in added)
+    with replacing(path) as draft:
+        yaml.dump(document, draft)
 
 
 def apply_fixes(
@@ -106,15 +129,15 @@ def apply_fixes(
     for image in (image for images in splits.values() for image in images):
         by_name[image.file] = image
         by_hash[image.sha256[:HASH_DIGITS]].append(image)
-    known = {label.name for image in by_name.values() for label in image.labels} | {
-        *dataset.classes
-    }
+    known = {label.name for image in by_name.values() for label in image.labels}
+    known.update(dataset.classes)
+    spelt = {loosely(name): name for name in sorted(known)}
 
     def current(label: Label | None) -> Label | None:
-        """Its class may have been renamed since."""
+        """Its class may have been renamed since, or typed in another letter case."""
         if label is None or label.name in known:
             return label
-        name = renamed.get(label.name, label.name)
+        name = renamed.get(label.name, spelt.get(loosely(label.name), label.name))
         return label._replace(name=name) if name else None
 
     dropped, applied = set(), Counter[str]()

@@ -17,6 +17,8 @@ Step = tuple[float, str]
 _MOST_STEPS, _WORTH_DOING = 4, 0.01
 _SMALL_PX, _ENOUGH_BOXES = 16, 10
 _WIDE_INTERVAL, _LEARNT = 0.1, 0.5
+_MENDABLE = 1 / 3
+"""A general remedy undoes only some of a cause's errors, so more particular advice goes first."""
 _REMEDIES = {
     "class": "objects given the wrong class. Add examples of the classes that are confused{pair}",
     "location": "loose boxes. Raise model.resolution, or train for more epochs",
@@ -79,11 +81,12 @@ def _mend_labels(val: Mapping[str, Any], suspects: Sequence[Suspect]) -> Iterato
 
 
 def _add_images(val: Mapping[str, Any], train: Split) -> Iterator[Step]:
-    """Of the classes that trail the others by more than their own uncertainty."""
+    """Of the classes that are short of boxes, and trail by more than their uncertainty."""
     scored = {name: own for name, own in val["classes"].items() if own["ap50"] is not None}
     mean = np.mean([own["ap50"] for own in scored.values()])
     boxes = Counter(label.name for labels in train.labels for label in labels if not label.crowd)
-    weak = [name for name, own in scored.items() if own["intervals"]["ap50"][1] < mean]
+    scarce = [name for name in scored if boxes[name] < boxes.total() / len(scored)]
+    weak = [name for name in scarce if scored[name]["intervals"]["ap50"][1] < mean]
     if weak := sorted(weak, key=lambda name: scored[name]["ap50"])[:3]:
         named = [
             f"{n} (AP50 {scored[n]['ap50']:.2f}, from {boxes[n]:,} training boxes)" for n in weak
@@ -118,6 +121,5 @@ def _dearest_cause(val: Mapping[str, Any]) -> Step:
     cells = (c for c in val["confusion"] if c["label"] != c["detected"] and all(c.values()))
     pair = next((f", such as {c['label']} and {c['detected']}" for c in cells), "")
     remedy = _REMEDIES[cause].format(pair=pair)
-    return error[
-        "ap_lost"
-    ] / 3, f"The dearest error, at {error['ap_lost']:.3f} of val AP50, is {remedy}."
+    text = f"The dearest error, at {error['ap_lost']:.3f} of val AP50, is {remedy}."
+    return _MENDABLE * error["ap_lost"], text

@@ -1,5 +1,6 @@
 """Reads anyone's COCO labels and results for scoring, and says what is wrong with them."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any, NotRequired, TypeVar
 
@@ -70,6 +71,10 @@ def read_for_scoring(labels_file: Path, results_file: Path) -> tuple[Coco, list[
             f"{results_file}: {len(strays)} detections are not scored, since {labels_file} has no "
             f"such category, as with id {strays[0]}; check that both number the classes alike"
         )
+    names = Counter(category["name"] for category in labels["categories"])
+    for category in labels["categories"]:
+        if names[category["name"]] > 1:
+            category["name"] += f" ({category['id']})"
 
     def plain(entries: list[Any]) -> list[dict[str, Any]]:
         return [{**entry, "bbox": list(entry["bbox"])} for entry in entries]

@@ -13,13 +13,27 @@ Result = tuple[Coco, Entries]
 """The labels that a model was scored on, and its detections."""
 
 
+def same_labels(first: Coco, second: Coco) -> bool:
+    """In all that a score depends on."""
+    essentials = {
+        "images": ("id", "sha256"),
+        "categories": ("id", "name"),
+        "annotations": ("image_id", "category_id", "bbox", "area", "iscrowd"),
+    }
+    a, b = (
+        [[entry.get(key) for key in keys] for part, keys in essentials.items() for entry in x[part]]
+        for x in (first, second)
+    )
+    return a == b
+
+
 def on_common_labels(first: Result, second: Result) -> tuple[Coco, Entries, Entries]:
     """The second's labels, in the images that both have, and each one's detections in those.
 
     Images are matched by their bytes and classes by name, since ids change as a dataset does.
     """
     (old, old_found), (new, new_found) = first, second
-    if old == new:
+    if same_labels(old, new):
         return new, old_found, new_found
     old_ids = {image["sha256"]: image["id"] for image in old["images"]}
     image_ids = {old_ids[i["sha256"]]: i["id"] for i in new["images"] if i["sha256"] in old_ids}

@@ -24,6 +24,8 @@ _TOUCHING, _FITTING = 0.25, 0.6
 """Between these IoUs, a detection goes from saying nothing of a label to vouching for it."""
 _FAINT_TRACE = 0.05
 """A label with this share of the usual trace is as likely to be spurious as not."""
+_LEAST_ERROR = 0.1
+"""Of 1 - IoU. However tight a model's boxes are, two people's differ by this much."""
 _PRIOR_LABELS = 5
 """What is usual for a group leans on all labels, as if on so many of its own."""
 _TRUSTED_AGREEMENT = 0.7
@@ -139,7 +141,7 @@ def _doubts(matches: Matches, evidence: _Evidence) -> dict[str, Floats]:
     outvoted = (other / (own + other).clip(1e-9)) ** 2
 
     belief = (np.append(matches.found.score, 0)[surest] / sure[truth.category]).clip(0, 1)
-    usual_error = usual(1 - iou, by_size, iou >= MATCH_IOU)[by_size].clip(0.05)
+    usual_error = usual(1 - iou, by_size, iou >= MATCH_IOU)[by_size].clip(_LEAST_ERROR)
     looseness = (1 - (1.5 * usual_error / (1 - iou).clip(1e-9)) ** 2).clip(0)
     same_object = ((iou - _TOUCHING) / 0.15).clip(0, 1)
 

@@ -2,31 +2,42 @@
 
 import secrets
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import fiftyone as fo
+from filelock import FileLock
 
 from yoloforge import console
-from yoloforge.data.fixes import Fix
+from yoloforge.data.fixes import HASH_DIGITS, Fix, read_fixes
 from yoloforge.data.records import SPLITS
 from yoloforge.data.store import Split
 from yoloforge.files import digest, file_digest, read_json, write_bytes
 from yoloforge.project import Project
 from yoloforge.reporting.viewer import layout
-from yoloforge.reporting.viewer.decisions import DROP, boxes_in, decisions, tags_of
+from yoloforge.reporting.viewer.decisions import DROP, boxes_in, decisions, label_at
 from yoloforge.reporting.viewer.samples import State, refresh
 from yoloforge.reporting.viewer.unpacking import picture_path, unpack
 
 FORMAT = 1
 
 
-def stored(project: Project) -> fo.Dataset | None:
+@contextmanager
+def opened(project: Project) -> Iterator[fo.Dataset]:
+    """For one process at a time, since `pull` can run while `view` does."""
     fo.config.show_progress_bars = False
-    name = _name(project)
-    if not fo.dataset_exists(name):
-        return None
-    layout.keep_tile_tags(dataset := fo.load_dataset(name, reload=True))
-    return dataset
+    with FileLock(project.viewer_database / "dataset.lock"):
+        if fo.dataset_exists(name := _name(project)):
+            layout.keep_tile_tags(dataset := fo.load_dataset(name, reload=True))
+        else:
+            dataset = layout.new_dataset(name)
+        yield dataset
+
+
+def remember(dataset: fo.Dataset, **facts: object) -> None:
+    dataset.info = dataset.info | facts  # FiftyOne may not notice a change in place
+    dataset.save()
 
 
 def _name(project: Project) -> str:
@@ -40,23 +51,20 @@ def up_to_date(project: Project) -> fo.Dataset:
     splits = [Split(project.dataset, name) for name in SPLITS]
     files = [file_digest(path) for path in (project.audit, project.errors) if path.exists()]
     key = digest(str(project.home), files, [split.digest for split in splits])
-    if (dataset := stored(project)) is None:
-        dataset = layout.new_dataset(_name(project))
     unpack(splits, project.cache)
-    if dataset.info.get("key") != key:
-        _refresh(dataset, project, splits)
-        pending = (
-            {fix.line() for fix in all_decisions(dataset)} if dataset.info.get("pulled") else set()
-        )
-        pulled = [line for line in dataset.info.get("pulled", []) if line in pending]
-        layout.arrange(dataset, list({name: None for split in splits for name in split.class_ids}))
-        dataset.info |= {"yoloforge_format": FORMAT, "key": key, "pulled": pulled}
-        dataset.save()
+    with opened(project) as dataset:
+        if dataset.info.get("key") != key:
+            _refresh(dataset, project, splits)
+            if pulled := dataset.info.get("pulled", []):  # what is applied can't be taken back
+                pulled = sorted({fix.line() for fix in all_decisions(dataset)}.intersection(pulled))
+            layout.arrange(dataset, list({name: 0 for split in splits for name in split.class_ids}))
+            remember(dataset, yoloforge_format=FORMAT, key=key, pulled=pulled)
     return dataset
 
 
 def all_decisions(dataset: fo.Dataset) -> list[Fix]:
-    samples = console.track(dataset.exclude_fields("detections"), "Reading decisions", len(dataset))
+    shown = dataset.exists("split").exclude_fields("detections")
+    samples = console.track(shown, "Reading decisions", len(shown))
     return [fix for sample in samples for fix in decisions(sample)]
 
 
@@ -69,6 +77,9 @@ def _refresh(dataset: fo.Dataset, project: Project, splits: list[Split]) -> None
             findings[file].append(finding)
             if finding["kind"] in ("leak", "leaked_copy"):
                 leaks.setdefault(file, finding["other"])  # which sorts a pair side by side
+    fixes = defaultdict(list)
+    for fix in read_fixes(project.fixes):
+        fixes[fix.sha256 or fix.image].append(fix)
 
     def describe(sample: fo.Sample, split: Split, index: int) -> fo.Sample:
         entry = split.images[index]
@@ -80,7 +91,8 @@ def _refresh(dataset: fo.Dataset, project: Project, splits: list[Split]) -> None
             leaks.get(file),
         )
         sample["audit"] = "\n".join(f"{f['file']}: {f['message']}" for f in findings[file]) or None
-        refresh(sample, State(split.labels[index], judged.get(file), suspects[file]))
+        own_fixes = fixes[entry["sha256"][:HASH_DIGITS]] + fixes[file]
+        refresh(sample, State(split.labels[index], judged.get(file), suspects[file], own_fixes))
         return sample
 
     places: dict[str, dict[str, tuple[Split, int]]] = defaultdict(dict)
@@ -95,12 +107,20 @@ def _refresh(dataset: fo.Dataset, project: Project, splits: list[Split]) -> None
         renamed = [file for file in own if file not in stored_names]
         if place := own.pop(sample.file, None) or (renamed and own.pop(renamed[0])):
             describe(sample, *place)
-        elif _has_users_work(sample):
+            continue
+        if any(finding["kind"] == "dropped_image" for finding in findings[sample.file]):
+            sample.tags = [tag for tag in sample.tags if tag.strip().lower() != DROP]
+        if _has_users_work(sample):
             sample["split"] = sample["leak"] = None
-            refresh(sample, State([], None, []))
+            refresh(sample, State(list(map(label_at, sample.ingested))))
         else:
             gone.append(sample.id)
     dataset.delete_samples(gone)
+    if count := len(dataset.exists("split", False)):
+        console.warn(
+            f"{count:,} images with your tags or edits are no longer in the dataset; "
+            "they stay in the viewer, with no split"
+        )
 
     new = [place for own in places.values() for place in own.values()]
     samples = (
@@ -110,15 +130,8 @@ def _refresh(dataset: fo.Dataset, project: Project, splits: list[Split]) -> None
 
 
 def _has_users_work(sample: fo.Sample) -> bool:
-    """Other than the tag that dropped it."""
     boxes = (box for field in layout.BOX_FIELDS for box in boxes_in(sample, field))
-    is_edited = DROP not in tags_of(sample) and bool(decisions(sample))
-    return (
-        is_edited
-        or bool(tags_of(sample) - {DROP})
-        or any(box.tags for box in boxes)
-        or (sample.split is None)
-    )
+    return bool(sample.tags or any(box.tags for box in boxes) or decisions(sample))
 
 
 def _last_results(project: Project, splits: list[Split]) -> tuple[dict[str, Any], dict[str, Any]]:

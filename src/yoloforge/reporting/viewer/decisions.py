@@ -30,15 +30,19 @@ def label_of(box: fo.Detection, sample: fo.Sample) -> Label:
     x, y, width, height = box.bounding_box
     sides = (sample.metadata.width, sample.metadata.height) * 2
     x1, y1, x2, y2 = (
-        round(v * s, 2) for v, s in zip((x, y, x + width, y + height), sides, strict=True)
+        round(min(max(share, 0.0), 1.0) * side, 2)
+        for share, side in zip((x, y, x + width, y + height), sides, strict=True)
     )
     return Label(class_name(name), (x1, y1, x2, y2))
 
 
-def is_as_ingested(label: Label, key: str) -> bool:
+def is_unmoved(label: Label, ingested: Label) -> bool:
+    return max(abs(a - b) for a, b in zip(label.box, ingested.box, strict=True)) <= _UNMOVED_PX
+
+
+def is_as_ingested(label: Label | None, key: str) -> bool:
     ingested = label_at(key)
-    moved = max(abs(a - b) for a, b in zip(label.box, ingested.box, strict=True))
-    return label.name == ingested.name and moved <= _UNMOVED_PX
+    return label is not None and label.name == ingested.name and is_unmoved(label, ingested)
 
 
 def tags_of(thing: fo.Sample | fo.Detection) -> set[str]:
@@ -58,30 +62,35 @@ def accepted(sample: fo.Sample) -> list[fo.Detection]:
     return [s for s in suspects if ACCEPT in tags_of(s) or s.ingested in labels - {None}]
 
 
+def keyed_labels(sample: fo.Sample) -> list[tuple[fo.Detection, str | None]]:
+    """Each box with the label that it came from. The app's copy of a box comes from none."""
+    boxes = boxes_in(sample, "labels")
+    first = {getattr(box, "ingested", None): box.id for box in reversed(boxes)}
+    keys = {first[key]: key for key in sample.ingested or [] if key in first}
+    return [(box, keys.get(box.id)) for box in boxes]
+
+
 def decisions(sample: fo.Sample) -> list[Fix]:
     """An edit by hand wins over an accepted proposal for the same label."""
     image = Fix(sample.file, sample.sha256[:HASH_DIGITS])
-    if sample.split is None:
-        return []
     if DROP in tags_of(sample):
         return [image]
     now: dict[str, Label | None] = dict.fromkeys(sample.ingested)
-    unclaimed, added = set(now), []
-    for box in boxes_in(sample, "labels"):
+    added = []
+    for box, key in keyed_labels(sample):
         label = None if DROP in tags_of(box) else label_of(box, sample)
-        if (key := getattr(box, "ingested", None)) in unclaimed:  # a copy of a box has its key too
-            unclaimed.remove(key)
+        if key:
             now[key] = label
         elif label:
             added.append(label)
-    changed = {
-        key: label for key, label in now.items() if not (label and is_as_ingested(label, key))
-    }
     for suspect in accepted(sample):
         proposed = None if suspect.kind == "spurious" else label_of(suspect, sample)
-        if suspect.ingested in now:
-            changed.setdefault(suspect.ingested, proposed)
-        elif proposed and not suspect.ingested:
+        if (key := suspect.ingested) in now and is_as_ingested(now[key], key):
+            now[key] = proposed
+        elif proposed and not key:
             added.append(proposed)
-    fixes = [image._replace(was=label_at(key), now=label) for key, label in changed.items()]
-    return fixes + [image._replace(now=label) for label in dict.fromkeys(added)]
+    return [
+        image._replace(was=label_at(key), now=label)
+        for key, label in now.items()
+        if not is_as_ingested(label, key)
+    ] + [image._replace(now=label) for label in dict.fromkeys(added)]

@@ -87,8 +87,8 @@ def new_sample(entry: Mapping[str, Any]) -> fo.Sample:
 
 
 def _views(dataset: fo.Dataset) -> dict[str, fo.DatasetView]:
-    """Each has the worst first."""
-    views = {WORST_VIEW: dataset.exists("split").sort_by("errors", reverse=True)}
+    """Each has the worst first. Of the worst images, those of val lead."""
+    views = {WORST_VIEW: dataset.exists("split").sort_by([("split", -1), ("errors", -1)])}
     for cause in CAUSES:
         field = "labels" if cause == "missed" else "detections"
         own = dataset.filter_labels(field, F("cause") == cause)
@@ -105,8 +105,8 @@ def arrange(dataset: fo.Dataset, classes: list[str]) -> None:
     if dataset.has_saved_view(SUSPECTS_VIEW):
         dataset.delete_saved_view(SUSPECTS_VIEW)
     tiles = dataset.to_patches("suspects", other_fields=["split", "file"])
-    tiles.untag_samples(tiles.distinct("tags"))  # those of their images
     dataset.save_view(SUSPECTS_VIEW, tiles.sort_by("suspects.confidence", reverse=True))
+    keep_tile_tags(dataset)
     schema = {"type": "detections", "component": "dropdown", "classes": classes, "attributes": []}
     dataset.update_label_schema("labels", schema)
     if "labels" not in dataset.active_label_schemas:
@@ -116,15 +116,18 @@ def arrange(dataset: fo.Dataset, classes: list[str]) -> None:
 def keep_tile_tags(dataset: fo.Dataset) -> None:
     """Moves tags from the tiles of the Suspects view to their boxes.
 
-    The app tags a tile unless told to tag its label, and tiles are made anew with every run.
+    The app tags a tile unless told to tag its label, and tiles are made anew at any time, each
+    with the tags of its image.
     """
     if not dataset.has_saved_view(SUSPECTS_VIEW):
         return
     tiles = dataset.load_saved_view(SUSPECTS_VIEW)
     for tag in tiles.distinct("tags"):
-        tagged = tiles.select(tiles.match_tags(tag).values("id"))
-        tagged.tag_labels(tag, "suspects")
-        tagged.untag_samples(tag)
+        ids, image_ids = tiles.match_tags(tag).values(["id", "sample_id"])
+        images = set(dataset.match_tags(tag).values("id"))
+        own = [tile for tile, image in zip(ids, image_ids, strict=True) if image not in images]
+        tiles.select(own).tag_labels(tag, "suspects")
+        tiles.select(ids).untag_samples(tag)
 
 
 @contextmanager

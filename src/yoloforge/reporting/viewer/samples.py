@@ -3,14 +3,15 @@
 A tagged box that a new run would replace moves to the field `earlier`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import fiftyone as fo
 from pycocotools import mask
 
-from yoloforge.data.fixes import same_label
+from yoloforge.data.fixes import Fix, same_label
 from yoloforge.data.records import Label
+from yoloforge.evaluation.matching import MATCH_IOU
 from yoloforge.evaluation.suspects import Suspect
 from yoloforge.evaluation.verdicts import Counts, JudgedImage
 from yoloforge.reporting.viewer.decisions import (
@@ -19,11 +20,14 @@ from yoloforge.reporting.viewer.decisions import (
     accepted,
     boxes_in,
     is_as_ingested,
+    is_unmoved,
     key_of,
+    keyed_labels,
     label_at,
     label_of,
     tags_of,
 )
+from yoloforge.reporting.viewer.heirs import after_fixes, heirs_of
 
 _JUDGEMENTS = ("verdict", "cause", "iou")
 
@@ -32,15 +36,18 @@ class State(NamedTuple):
     """What the project now knows of an image."""
 
     labels: Sequence[Label]
-    judged: JudgedImage | None
-    suspects: Sequence[Suspect]
+    judged: JudgedImage | None = None
+    suspects: Sequence[Suspect] = ()
+    fixes: Sequence[Fix] = ()
 
 
 def refresh(sample: fo.Sample, state: State) -> None:
     for suspect in accepted(sample):
         suspect.tags = suspect.tags if ACCEPT in tags_of(suspect) else [*suspect.tags, ACCEPT]
-    labels, retired = _merged_labels(sample, state.labels)
-    suspects, settled = _merged_suspects(sample, state)
+    drawn = {box.id: label_of(box, sample) for box, key in keyed_labels(sample) if not key}
+    heirs = heirs_of(sample.ingested or [], drawn, state.labels, state.fixes)
+    labels, retired = _merged_labels(sample, state, heirs)
+    suspects, settled = _merged_suspects(sample, state, heirs)
     retired += settled + [box for box in boxes_in(sample, "detections") if box.tags]
 
     judged = state.judged
@@ -73,51 +80,66 @@ def refresh(sample: fo.Sample, state: State) -> None:
 
 
 def _box(label: Label, sample: fo.Sample, **attributes: Any) -> fo.Detection:
+    return fo.Detection(label=label.name, bounding_box=_relative(label, sample), **attributes)
+
+
+def _relative(label: Label, sample: fo.Sample) -> list[float]:
     (x1, y1, x2, y2), width, height = label.box, sample.metadata.width, sample.metadata.height
-    relative = [x1 / width, y1 / height, (x2 - x1) / width, (y2 - y1) / height]
-    return fo.Detection(label=label.name, bounding_box=relative, **attributes)
+    return [x1 / width, y1 / height, (x2 - x1) / width, (y2 - y1) / height]
 
 
 def _merged_labels(
-    sample: fo.Sample, labels: Sequence[Label]
+    sample: fo.Sample, state: State, heirs: Mapping[str, Label]
 ) -> tuple[list[fo.Detection], list[fo.Detection]]:
-    """Edits that are not yet in the dataset stay as they are. Also gives the boxes to retire."""
-    old = [(box, getattr(box, "ingested", None)) for box in boxes_in(sample, "labels")]
-    deleted = set(sample.ingested or []) - {key for _, key in old}
-    unclaimed = {key: label for label in labels if (key := key_of(label)) not in deleted}
-    kept, others, retired = [], [], []
-    for box, was in old:
-        if unclaimed.pop(was or "", None):
+    """A box takes on its heir's class and place, unless edited. Also gives the boxes to retire."""
+    kept, retired = [], []
+    for box, key in keyed_labels(sample):
+        current, heir = label_of(box, sample), heirs.get(key or box.id)
+        if key and heir and key_of(heir) != key:
+            earlier = [x for x in (label_at(key), after_fixes(label_at(key), state.fixes)) if x]
+            if any(current.name == label.name for label in earlier):
+                box.label = heir.name
+            if any(is_unmoved(current, label) for label in earlier):
+                box.bounding_box = _relative(heir, sample)
+        if heir or not key:
+            box["ingested"] = heir and key_of(heir)
             kept.append(box)
-        else:
-            others.append((box, was))
-    for box, was in others:
-        current = label_of(box, sample)
-        box["ingested"] = next((k for k, x in unclaimed.items() if same_label(x, current)), None)
-        is_edited = not (was and is_as_ingested(current, was))
-        if unclaimed.pop(box.ingested or "", None) or (is_edited and DROP not in tags_of(box)):
-            kept.append(box)
-        elif tags_of(box) - {ACCEPT, DROP}:
+        elif (tags := tags_of(box)) - {ACCEPT, DROP} or not (
+            DROP in tags or is_as_ingested(current, key)
+        ):
             retired.append(box)
-    new = [_box(x, sample, ingested=key, iscrowd=x.crowd) for key, x in unclaimed.items()]
-    return kept + new, retired
+    claimed = set(heirs.values())
+    new = [x for x in state.labels if x not in claimed]
+    return kept + [_box(x, sample, ingested=key_of(x), iscrowd=x.crowd) for x in new], retired
 
 
 def _merged_suspects(
-    sample: fo.Sample, state: State
+    sample: fo.Sample, state: State, heirs: Mapping[str, Label]
 ) -> tuple[list[fo.Detection], list[fo.Detection]]:
     """A tagged suspect stays until the labels settle it, and no new one repeats it."""
-    keys, kept, retired = set(map(key_of, state.labels)), [], []
+
+    def is_open(box: fo.Detection) -> bool:
+        if not (key := box.ingested):
+            return not any(same_label(label_of(box, sample), label) for label in state.labels)
+        doubted = label_at(key)
+        return key in heirs and (
+            key_of(heirs[key]) == key or after_fixes(doubted, state.fixes) == doubted
+        )
+
+    kept, retired = [], []
     for box in (box for box in boxes_in(sample, "suspects") if box.tags):
-        is_labelled = any(same_label(label_of(box, sample), label) for label in state.labels)
-        if box.ingested in keys or not (box.ingested or is_labelled):
+        if is_open(box):
             kept.append(box)
+            if heir := heirs.get(box.ingested):
+                box["ingested"] = key_of(heir)
+                if box.kind != "location":
+                    box.bounding_box = _relative(heir, sample)
         elif tags_of(box) - {ACCEPT}:
             retired.append(box)
 
     def repeats(box: fo.Detection, earlier: fo.Detection) -> bool:
         overlap = mask.iou([[*box.bounding_box]], [[*earlier.bounding_box]], [0]).item()
-        return box.ingested == earlier.ingested and bool(box.ingested or overlap >= 0.5)
+        return box.ingested == earlier.ingested and bool(box.ingested or overlap >= MATCH_IOU)
 
     new = [_suspect(suspect, sample) for suspect in state.suspects]
     return kept + [box for box in new if not any(repeats(box, old) for old in kept)], retired
