@@ -49,7 +49,7 @@ SETTINGS = {
 def new_project(folder):
     easy_dataset(folder / "photos", {"train": 24, "val": 6, "test": 6}, CLASSES)
     with Image.open(folder / "photos/images/train/train5.png") as image:  # a leak
-        image.point(lambda value: 0.8 * value).save(folder / "photos/images/test/test5.png")
+        image.point(lambda value: 0.6 * value).save(folder / "photos/images/test/test5.png")
     shutil.copy(folder / "photos/labels/train/train5.txt", folder / "photos/labels/test/test5.txt")
     settings = [part for key, value in SETTINGS.items() for part in ("--set", f"{key}={value}")]
     yoloforge("init", folder, "--data", folder / "photos", *settings)
@@ -261,7 +261,8 @@ def test_case_26_code_changes_are_seen_and_false_ones_are_not(copy, tmp_path, ch
     else:
         run(sys.executable, "-m", "compileall", "-q", package, copy / "pipeline")
     run("dvc", "repro", "fingerprint", cwd=copy, env=env)
-    assert stale(copy) == (set() if change == "import" else {"search", "train", "folds"})
+    training = {"search", "train", "folds"}
+    assert stale(copy) == {"loss": training, "library": training | {"export"}}.get(change, set())
 
 
 def test_adopting_the_winner_keeps_its_weights_and_its_run_without_training(copy):
