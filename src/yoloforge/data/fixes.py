@@ -109,8 +109,8 @@ def edit_fixes(path: Path, added: Sequence[Fix], removed: Collection[Fix] = ()) 
     yaml.preserve_quotes, yaml.width = True, 1 << 20
     yaml.indent(sequence=4, offset=2)
     written = read_fixes(path)
-    text = path.read_text("utf-8-sig") if path.exists() else ""
-    document = yaml.load(text) or yaml.load(text + _HEADER)
+    content = path.read_bytes() if path.exists() else b""
+    document = yaml.load(content) or yaml.load(b"\n".join([content, _HEADER.encode()]).lstrip())
     entries = document["fixes"] = document["fixes"] or yaml.load("[]")
     entries.fa.set_block_style()
     for position in reversed([n for n, fix in enumerate(written) if fix in removed]):
