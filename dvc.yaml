@@ -5,7 +5,8 @@ stages:
     cmd: python pipeline/fingerprint.py
     always_changed: true
     outs:
-      - build/fingerprints
+      - build/fingerprints:
+          persist: true  # for a clone that lacks the source
 
   start:
     cmd: python pipeline/start.py
@@ -60,6 +61,7 @@ stages:
       - anchors
       - search
       - train.batch
+      - train.accumulate
       - train.optimiser
       - train.lr
       - train.momentum

@@ -53,7 +53,10 @@ train:
   epochs: 20
   batch: 16               # over all workers
   workers: 1              # processes that share each batch, with a GPU each if there are any
+  accumulate: 1           # passes in which each worker takes its share, to need less memory
+  sync_norm: false        # batch norm over all workers' images, in place of each one's own
   val_every: 4            # epochs
+  patience: null          # stop after so many epochs without a better val AP; null never stops
   optimiser: muon         # or sgd
   lr: 0.016
   momentum: 0.9
@@ -99,3 +102,8 @@ evaluate:
 inspect:
   confidence: null        # fainter detections get no verdict; null is the best F1 on val
   folds: 0                # 3 also finds suspect labels in train, by training three more models
+
+cluster:                  # changing these reruns nothing
+  address: null           # the head of a Ray cluster, as in 10.0.0.1:6379; null is this machine alone
+  storage: null           # with it: a folder that all nodes see, or s3://bucket/folder
+  checkpoint_seconds: 30  # or more, where saving would take over 5% of the time

@@ -118,10 +118,10 @@ def from_memory(job: Job) -> Run:
 
 
 def timed(job: Job) -> Run:
-    with mock.patch.object(Step, "state", autospec=True, side_effect=Step.state) as state:
+    with mock.patch.object(Step, "__init__", autospec=True, side_effect=Step.__init__) as made:
         steps = zip(range(STEPS), train(job, best_device()), strict=False)
         *_, (_, last) = console.track(steps, "Training", STEPS)
-    weights = state.call_args.args[0].state()["ema_weights"].cpu().numpy().tobytes()
+    weights = made.call_args.args[0].state()["ema_weights"].cpu().numpy().tobytes()
     (peak_kb,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     speed, waiting = STEPS * BATCH / last.elapsed_s, last.waited_s / last.elapsed_s
     return Run(speed, waiting, int(peak_kb) // 1000, hashlib.sha256(weights).hexdigest())

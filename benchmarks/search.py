@@ -17,14 +17,13 @@ import joblib
 from contenders import run_logged
 
 from yoloforge import console
-from yoloforge.cluster.runtime import local_ray
+from yoloforge.cluster.places import place_for
 from yoloforge.cluster.trials import run_round
 from yoloforge.files import file_digest, read_json
 from yoloforge.params import changed
 from yoloforge.program import run_program
 from yoloforge.project import Project
 from yoloforge.space import draws, settings_of
-from yoloforge.training.checkpoint import Checkpoint
 from yoloforge.training.job_maker import JobMaker
 from yoloforge.training.timing import seconds_spent
 
@@ -129,10 +128,12 @@ def train_in_full(folder: Path, count: int) -> list[tuple[dict[str, Any], float]
         alone = {"train.workers": 1, "train.val_every": params.train.epochs}
         drawn = list(islice(draws(params), count))
         jobs = [maker.job(changed(params, draw | alone, "a draw")) for draw in drawn]
-    with local_ray():
-        failures = run_round(sorted(jobs, key=lambda job: -job.card.width * job.card.resolution))
+    with place_for(params.cluster) as place:
+        failures = run_round(
+            place, sorted(jobs, key=lambda job: -job.card.width * job.card.resolution)
+        )
     return [
-        (draw, 0 if job.key in failures else Checkpoint.load(job.checkpoint_path).best.val_ap)
+        (draw, 0 if job.key in failures else job.checkpoints.latest().best.val_ap)
         for draw, job in zip(drawn, jobs, strict=True)
     ]
 

@@ -18,6 +18,7 @@ import torch
 
 from yoloforge import console
 from yoloforge.config import AugmentParams, Design, SpeedParams, TrainParams
+from yoloforge.data.store import Split
 from yoloforge.models.card import Card
 from yoloforge.models.families import FAMILIES, rescaled
 from yoloforge.models.network import Network
@@ -69,7 +70,8 @@ def measure(card: Card, params: TrainParams, scratch: Path) -> tuple[float, ...]
     side, rng = card.resolution, np.random.default_rng(0)
     box_counts = rng.geometric(1 / 7.3, IMAGES).tolist()  # COCO's mean
     (path := scratch / "pixels").write_bytes(rng.bytes(IMAGES * side * side * 3))
-    split = DecodedSplit(side, Labels.made_up(box_counts, len(card.classes), side), path)
+    labels = Labels.made_up(box_counts, len(card.classes), side)
+    split = DecodedSplit(Split(scratch, "train"), side, labels, path)
     sampler = Sampler.of(replace(params, epochs=1000), card, IMAGES, seed=0)
     feed, schedule = Feed(split, sampler, 0, DEVICE), Schedule(sampler.steps, params.lr)
     step = replayed_where_possible(Step(Network(card), feed.pool, params, schedule), params, DEVICE)

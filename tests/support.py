@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import chdir
+from contextlib import chdir, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -195,6 +195,36 @@ def make_job(dataset, cache, seed=0, card=None, **params):
     return Job(
         dataset=dataset, cache=cache, card=card, params=TrainParams(**params), seed=seed, code=""
     )
+
+
+def stopped_at(step, job):
+    """Work for a worker: training that saves after this step, and goes no further."""
+
+    def work(device):
+        from unittest import mock
+
+        from yoloforge.training import loop
+        from yoloforge.training.checkpoint import Shelf
+
+        def put(shelf, checkpoint):
+            if checkpoint.steps == step:
+                save(shelf, checkpoint)
+
+        def sides(sampler, index):
+            if index == step:
+                raise InterruptedError
+            return side(sampler, index)
+
+        save, side = Shelf.put, type(job.sampler).side
+        with (
+            mock.patch.object(Shelf, "put", put),
+            mock.patch.object(type(job.sampler), "side", sides),
+            mock.patch.object(loop, "_SAVING_SHARE", 1e9),
+            suppress(InterruptedError),
+        ):
+            yield from loop.train(replace(job, checkpoint_seconds=0), device)
+
+    return work
 
 
 @torch.no_grad()

@@ -197,3 +197,28 @@ def test_a_wheel_carries_the_whole_template():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
     included = project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
     assert all(str(path) in included or str(path.parent) in included for path in template_files())
+
+
+@pytest.mark.parametrize("loading_s", [0, 2])
+def test_a_stage_ends_when_what_started_it_has_gone(tmp_path, loading_s):
+    write(tmp_path / "params.yaml", "{}")
+    stage = f"""
+import pathlib, time
+from yoloforge.stages.runner import run_stage
+time.sleep({loading_s})
+run_stage(lambda _: (pathlib.Path("began").touch(), time.sleep(30), print("outlived")))
+"""
+    write(tmp_path / "stage.py", stage)
+    starter = f"python stage.py & until [ {loading_s} != 0 -o -e began ]; do sleep 0.1; done; true"
+    said = run(
+        "setsid",
+        "--wait",
+        "sh",
+        "-c",
+        "eval $0",
+        starter,
+        "-",
+        cwd=tmp_path,
+        env={"DVC_STAGE": "x"},
+    )
+    assert said.stdout == said.stderr == ""

@@ -4,7 +4,7 @@ import pytest
 from support import easy_dataset, picture, run, write
 
 from yoloforge.config import DataParams
-from yoloforge.fingerprints import code_fingerprint, data_fingerprint
+from yoloforge.fingerprints import code_fingerprint, data_fingerprint, data_is_away
 from yoloforge.stages.fingerprint import STAGES
 
 
@@ -57,3 +57,10 @@ def test_images_that_dvc_does_not_watch_are_fingerprinted(tmp_path, way):
     assert data_fingerprint(params) == before
     picture(images / "train/train0.png", seed=99)
     assert data_fingerprint(params) != before
+
+
+def test_a_label_file_without_any_of_its_images_counts_as_away(tmp_path):
+    data = DataParams(source=str(write(tmp_path / "labels.json", "{}")))
+    assert data_is_away(data) and data_is_away(DataParams(source=str(tmp_path / "none")))
+    picture(tmp_path / "images/a.png")
+    assert not data_is_away(data)

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
+from killing import Repro, differences
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from support import (
@@ -43,6 +44,7 @@ SETTINGS = {
     "search": "{trials: 3, epochs: 4, depth: [0.5], width: [0.125], resolution: [96]}",
     "search.others": "{train.lr: [0.014, 1e30]}",
     "train": "{epochs: 70, val_every: 5, batch: 8, workers: 2}",
+    "cluster.checkpoint_seconds": "0",
 }
 
 
@@ -58,8 +60,26 @@ def new_project(folder):
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
+    """Its run is killed three times, and its twin's never."""
     folder = new_project(tmp_path_factory.mktemp("first") / "project")
-    assert repro(folder) == set(STAGES)
+    saved = folder / ".yoloforge/cache/checkpoints"
+
+    def strike_after_a_save(victim):
+        before = set(saved.glob("*/[!.]*"))
+        run.wait_until(lambda: set(saved.glob("*/[!.]*")) - before)
+        assert run.strike(victim) == victim and run.stages[-1] == "train"
+
+    run = Repro(folder)
+    run.wait_until(lambda: "anchors" in run.stages)
+    run.strike("ctrl-c"), run.end()
+    run = Repro(folder)
+    run.wait_until(lambda: "train" in run.stages)
+    strike_after_a_save("worker")
+    run.wait_until(lambda: "going on from the last checkpoint" in run.output)
+    strike_after_a_save("dvc")
+    assert run.end() != 0
+    (run := Repro(folder)).finish()
+    assert "Resuming after step" in run.output
     return folder
 
 
@@ -211,14 +231,8 @@ def test_mlflow_has_one_run_with_the_trials_under_it(project):
     }
 
 
-def test_case_17_another_folder_gets_the_same_bytes(project, twin):
-    files = [
-        p.relative_to(project) for f in ("build", "reports") for p in (project / f).rglob("*.*")
-    ]
-    assert len(files) > 30
-    assert [
-        file for file in files if (project / file).read_bytes() != (twin / file).read_bytes()
-    ] == []
+def test_cases_17_and_25_another_folder_and_no_kills_give_the_same_bytes(project, twin):
+    assert len(list(project.glob("build/**/*.*"))) > 30 and differences(project, twin) == []
 
 
 def test_a_whole_run_stays_on_loopback(twin):
@@ -237,6 +251,23 @@ def test_dvc_shows_metrics_and_plots(copy):
     assert "WARNING" not in run("dvc", "plots", "show", cwd=copy).stderr
     page = (copy / "dvc_plots/index.html").read_text()
     assert all(title in page for title in ("Val AP", "Test AP by class", "anchors.png"))
+
+
+def test_a_clone_without_the_source_pulls_all_that_it_needs(copy, tmp_path):
+    run("dvc", "remote", "add", "--default", "shared", tmp_path / "remote", cwd=copy)
+    run("git", "rm", "-rq", "--cached", "--ignore-unmatch", "photos", cwd=copy)
+    run("git", "add", ".", ":!photos", cwd=copy), run("git", "commit", "-m", "A result", cwd=copy)
+    run("dvc", "push", cwd=copy), run("git", "clone", copy, clone := tmp_path / "clone")
+    run("dvc", "pull", cwd=clone)
+    elsewhere = {"cluster": {"address": "127.0.0.1:1", "storage": str(tmp_path / "storage")}}
+    write(clone / "params.yaml", params_with(elsewhere, clone / "params.yaml")[0])
+    assert not (clone / "photos").exists() and repro(clone, "--allow-missing") == set()
+
+    write(clone / "params.yaml", params_with({"inspect.confidence": 0.5}, clone / "params.yaml")[0])
+    assert repro(clone, "--allow-missing") == {"inspect"}
+    write(clone / "params.yaml", params_with({"train.epochs": 1}, clone / "params.yaml")[0])
+    said = run("dvc", "repro", "--allow-missing", cwd=clone, ok=False)
+    assert "Training yolov7" in said.stdout and "nothing answers at 127.0.0.1:1" in said.stderr
 
 
 def test_case_5_a_label_edit_reruns_everything_and_a_touch_nothing(copy):

@@ -219,7 +219,10 @@ class TrainParams:
     epochs: int = _bounded(24, ge=1)
     batch: int = _bounded(8, ge=1)
     workers: int = _bounded(1, ge=1)
+    accumulate: int = _bounded(1, ge=1)
+    sync_norm: bool = False
     val_every: int = _bounded(1, ge=1)
+    patience: int | None = _bounded(None, ge=1)
     optimiser: OptimiserName = "muon"
     lr: float = _bounded(0.016, gt=0)
     momentum: float = _bounded(0.9, ge=0, lt=1)
@@ -238,6 +241,16 @@ class TrainParams:
                 f"a batch of {self.batch} does not divide among {self.workers} workers; "
                 "make train.batch a multiple of train.workers"
             )
+        if (share := self.batch // self.workers) % self.accumulate:
+            raise ValueError(
+                f"a worker's {share} images do not divide into {self.accumulate} passes; "
+                "make train.batch a multiple of train.workers times train.accumulate"
+            )
+
+    @property
+    def alone(self) -> Self:
+        """For a trial, which has one device and runs for as long as it is told."""
+        return replace(self, workers=1, sync_norm=False, patience=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,6 +274,27 @@ class InspectParams:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClusterParams:
+    """Where and how safely the work is done. No stage depends on these."""
+
+    address: str | None = None
+    storage: str | None = None
+    checkpoint_seconds: float = _bounded(30.0, ge=0)
+
+    def __post_init__(self) -> None:
+        # No message repeats a value, which may hold a password.
+        if bool(self.address) != bool(self.storage):
+            raise ValueError("address and storage go together; set both, or neither")
+        if self.address and not re.fullmatch(r"[\w.-]+:\d{1,5}", self.address):
+            raise ValueError("address should be the head's host and port, as in 10.0.0.1:6379")
+        if self.storage and not re.fullmatch(r"/.*|s3://[^@?:/][^@?:]*", self.storage):
+            raise ValueError(
+                "storage should be a folder's absolute path, or s3://bucket/folder; "
+                "credentials and an endpoint go in the environment"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Params:
     seed: int = _bounded(0, ge=0, lt=2**32)
     data: DataParams = DataParams()
@@ -272,3 +306,4 @@ class Params:
     export: ExportParams = ExportParams()
     evaluate: EvaluateParams = EvaluateParams()
     inspect: InspectParams = InspectParams()
+    cluster: ClusterParams = ClusterParams()

@@ -33,10 +33,11 @@ def _of_sizes(params: Params) -> Iterator[str]:
         replace(model, resolution=min(model.resolution, *searched, 4096)), multi_scale
     )[0]
     least = fitted(least * params.train.augment.first_size, model.name)
-    if least == coarsest_stride(model.name) and params.train.batch == params.train.workers:
+    is_alone = params.train.batch == params.train.workers * params.train.accumulate
+    if least == coarsest_stride(model.name) and is_alone:
         yield (
             f"train.batch: at {least} px the coarsest level is one cell, so batch norm needs "
-            "two images for each worker; raise the batch or the resolution"
+            "two images in each pass of a worker; raise the batch or the resolution"
         )
     if multi_scale and len(input_sides(model, multi_scale)) == 1:
         yield (

@@ -19,6 +19,10 @@ class ModelError(YoloforgeError):
     """A model file cannot be loaded, or a model does not behave as it must."""
 
 
+class MachineError(YoloforgeError):
+    """A disk, a cluster or its storage cannot do what is asked."""
+
+
 def listing(lines: Sequence[str], most: int = 20) -> str:
     """One indented line each, with a count in place of those past `most`."""
     rest = [f"... and {len(lines) - most} more"] if len(lines) > most else []

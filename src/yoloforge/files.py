@@ -1,23 +1,39 @@
 """Writing files so that a reader never sees half of one, and naming things by their content."""
 
 import csv
+import errno
 import hashlib
 import json
 import os
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from yoloforge.errors import MachineError
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which takes the place of `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{os.getpid()}.{path.name}")
+    """Yields a temporary path, which takes the place of `path` if the block succeeds.
+
+    It is on the disk before it does, so that a power cut leaves the old file or the new.
+    """
+    draft = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file)
         draft.replace(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise MachineError(
+            f"{path.parent}: the disk is full; make room and run again, which goes on from what "
+            "was saved before"
+        ) from None
     finally:
         draft.unlink(missing_ok=True)
 

@@ -74,6 +74,13 @@ def _library_versions(top_module: str) -> dict[str, str]:
 _distributions = cache(metadata.packages_distributions)
 
 
+def data_is_away(params: DataParams) -> bool:
+    """Or all that is here is a label file, without any of its images."""
+    if not all(Path(path).exists() for path in (params.source, params.images) if path):
+        return True
+    return Path(params.source).is_file() and not Folder.of(params).images
+
+
 def data_fingerprint(params: DataParams) -> str | None:
     """Covers what `ingest` reads beyond `data.source`, or is None if there is no such thing.
 

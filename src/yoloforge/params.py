@@ -20,7 +20,9 @@ from yoloforge.yaml_files import parse_yaml, read_yaml
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 _PARAMS = TypeAdapter(tuple[Params], config=_STRICT)
 _SHAPE = TypeAdapter(tuple[Shape], config=_STRICT)
-_NOT_FOR_TRIALS = ("train.epochs", "train.workers", "train.val_every")
+_NOT_FOR_TRIALS = tuple(
+    f"train.{name}" for name in ("epochs", "workers", "sync_norm", "val_every", "patience")
+)
 _NOT_SEARCHED = ("model.weights", *_NOT_FOR_TRIALS)
 
 

@@ -74,6 +74,7 @@ class Project(Results):
         self.cache = self.home / ".yoloforge/cache"
         self.latencies = self.home / "latencies.json"
         self.tracking_lock = self.home / ".yoloforge/mlflow.lock"
+        self.outbox = self.home / ".yoloforge/outbox"
         self.viewer_database = self.home / ".yoloforge/viewer"
 
     @cached_property

@@ -1,4 +1,5 @@
 import os
+import shutil
 import time
 from dataclasses import fields
 from functools import partial
@@ -8,23 +9,34 @@ import psutil
 import pytest
 import ray
 import torch
-from support import CPU, make_job, small_card
+from support import CPU, easy_dataset, ingest, make_job, small_card, stopped_at
 from torch import distributed
 
-from yoloforge.cluster.runtime import Share, available, local_ray
-from yoloforge.cluster.trials import run_round
-from yoloforge.cluster.workers import run_on_workers
-from yoloforge.errors import ModelError, ParamsError
+from yoloforge.cluster import trials
+from yoloforge.cluster.places import Cluster, Place
+from yoloforge.cluster.runtime import local_ray
+from yoloforge.cluster.storage import Storage
+from yoloforge.cluster.workers import run_on_workers, train_on_workers
+from yoloforge.errors import MachineError, ModelError, ParamsError
 from yoloforge.models.families import FAMILIES
-from yoloforge.training.checkpoint import Checkpoint
 from yoloforge.training.loop import train
 from yoloforge.training.validation import Validator
 
 
+def run_round(*arguments, **options):
+    return trials.run_round(Place(), *arguments, **options)
+
+
+def on_workers(work, count):
+    return list(run_on_workers(work, count, Place().share(count), Place()))
+
+
 @pytest.fixture(scope="class")
-def cpus():
-    with local_ray(gpus=0):
-        yield
+def cpus(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(node_cache := tmp_path_factory.mktemp("node")))
+        with local_ray(gpus=0):
+            yield node_cache
 
 
 @pytest.fixture(scope="class")
@@ -69,43 +81,108 @@ class TestOnCpus:
         assert not [command for command in commands if "dashboard/dashboard.py" in command]
 
     def test_one_worker_gets_every_core(self):
-        (worker,) = run_on_workers(placement(), 1)
+        (worker,) = on_workers(placement(), 1)
         assert (worker["gpus"], worker["threads"]) == ([], joblib.cpu_count())
 
     def test_more_processes_than_cores_still_fit(self):
-        cores = available()[0]
-        assert 0 < (3 * cores + 1) * Share.of(3 * cores + 1).cpus <= cores
+        cores = joblib.cpu_count()
+        assert 0 < (3 * cores + 1) * Place().share(3 * cores + 1).cpus <= cores
 
-    def test_two_workers_keep_equal_weights_and_learn(self, easy, tmp_path):
-        job = make_job(easy, tmp_path, workers=2, epochs=160, val_every=160)
+    def test_two_workers_train_resume_and_score_as_they_should(self, easy, tmp_path):
+        """In one start of the workers, which takes longer than all of it."""
+
+        def jobs(*names, **params):
+            return (make_job(easy, tmp_path / name, **params) for name in names)
+
+        (learner,) = jobs("learner", workers=2, epochs=120, val_every=120)
+        straight, resumed = jobs("straight", "resumed", workers=2, epochs=6, batch=4)
+        stop = stopped_at(14, resumed)
+        # With a step to an epoch, a checkpoint's momentum is a multiple of the first gradient.
+        one_step = {"batch": 16, "epochs": 1}
+        (split,), (synced,) = (
+            jobs("two", workers=2, sync_norm=sync, **one_step) for sync in (False, True)
+        )
 
         def work(device):
-            from unittest import mock
-
-            from yoloforge.training.step import Step
-
-            with mock.patch.object(Step, "state", autospec=True, side_effect=Step.state) as state:
+            list(stop(device))
+            for job in (learner, straight, resumed, split, synced):
                 list(train(job, device))
-            yield {k: v.numpy().tobytes() for k, v in state.call_args.args[0].state().items()}
+            distributed.barrier()
+            for name in ("val", "train"):  # in val, one worker has no image to score
+                yield name, Validator(learner.split(name), 64, tmp_path, 2)(learner.best_network())
 
-        first, second = run_on_workers(work, 2)
-        assert first == second
-        assert Checkpoint.load(job.checkpoint_path).best.val_ap50 > 0.5
+        scores = on_workers(work, 2)
+        assert learner.checkpoints.latest().best.val_ap50 > 0.5
+        assert sorted(scores) == [
+            (name, Validator(learner.split(name), 64, tmp_path)(learner.best_network()))
+            for name in ("train", "train", "val", "val")
+        ]
+        # Case 15
+        assert resumed.checkpoints.latest().to_bytes() == straight.checkpoints.latest().to_bytes()
 
-        # Case 19, with a worker that has no image to score, and with both scoring some.
-        def scores(device):
-            for name in ("val", "train"):
-                yield name, Validator(job.split(name), 64, tmp_path, 2)(job.best_network())
+        (passes,), (whole,) = (jobs("one", accumulate=n, **one_step) for n in (2, 1))
+        list(train(passes, CPU)), list(train(whole, CPU))
+        split, synced, passes, whole = (
+            job.checkpoints.latest().step_state for job in (split, synced, passes, whole)
+        )
+        torch.testing.assert_close(passes["momentum"], split["momentum"], atol=1e-5, rtol=1e-3)
+        close = partial(torch.allclose, atol=1e-4, rtol=1e-3)
+        assert close(synced["statistics"], whole["statistics"])
+        assert not close(split["statistics"], whole["statistics"])
 
-        alone = {
-            n: Validator(job.split(n), 64, tmp_path)(job.best_network()) for n in ("train", "val")
-        }
-        assert sorted(run_on_workers(scores, 2)) == sorted([*alone.items()] * 2)
+    def test_case_19_workers_stop_early_together_though_one_sees_no_object(self, tmp_path):
+        source = easy_dataset(tmp_path / "source", {"train": 4, "val": 5, "test": 1})
+        for number in (1, 2, 3):
+            (source / f"labels/train/train{number}.txt").write_text("")
+        dataset = ingest(source, tmp_path / "dataset")
+        job = make_job(dataset, tmp_path, workers=2, batch=4, epochs=500, patience=3)
+        epochs = [progress.epoch for progress in train_on_workers(job, Place()) if progress.epoch]
+        best = job.checkpoints.latest().best
+        assert len(epochs) < 500 and best.val_ap > 0
+        alone = Validator(job.split("val"), 64, tmp_path)(job.best_network())
+        assert alone == pytest.approx((best.val_ap, best.val_ap50), abs=1e-3)
 
-    def test_a_failure_in_a_worker_keeps_its_message(self, easy, tmp_path):
-        job = make_job(easy, tmp_path, epochs=5, lr=1e30)
-        with pytest.raises(ModelError, match=r"^epoch \d: most steps had no finite gradient"):
-            list(run_on_workers(partial(train, job), 1))
+    @pytest.mark.parametrize(
+        ("action", "words"),
+        [
+            (lambda: None, r"^epoch \d: most steps had no finite gradient"),
+            (lambda: torch.empty(2**58), r"ran out of memory; raise train\.accumulate"),
+        ],
+    )
+    def test_a_failure_that_would_repeat_ends_the_run_at_once(
+        self, easy, tmp_path, capsys, action, words
+    ):
+        with pytest.raises(ModelError, match=words):
+            list(train_on_workers(doing(action, make_job(easy, tmp_path, lr=1e30)), Place()))
+        assert "going on" not in capsys.readouterr().err
+
+    def test_through_a_storage_a_job_goes_on_from_this_machines_checkpoint(
+        self, easy, tmp_path, cpus
+    ):
+        dataset = shutil.copytree(easy, tmp_path / "dataset")
+        job, plain = (make_job(dataset, tmp_path / name, epochs=4) for name in ("job", "plain"))
+        list(train(plain, CPU)), list(train(job, CPU, 1))
+        shutil.rmtree(job.cache / "decoded")
+        cluster = Cluster(storage := Storage(str(tmp_path / "storage")))
+        shard = storage.send(job)["train/00000.bin"]
+        os.truncate(storage.root / "files" / shard.name, 9)
+        assert trials.run_round(cluster, [job]) == {}
+        assert job.checkpoints.latest().history[-1].box_loss == pytest.approx(
+            plain.checkpoints.latest().history[-1].box_loss, rel=0.05
+        )
+        assert job.checkpoints.folder.with_suffix(".seconds").read_text().split()[::2] == list(
+            "234"
+        )
+        assert len(list(cpus.rglob("*.rgb"))) == 2 and not list(job.cache.rglob("*.rgb"))
+        assert not list((tmp_path / "storage/checkpoints").iterdir())
+
+    def test_a_cluster_that_cannot_do_it_says_so_at_once(self, tmp_path, monkeypatch):
+        cluster = Cluster(Storage(str(tmp_path)))
+        with pytest.raises(ParamsError, match="is 999, but each needs a CPU and the cluster has"):
+            cluster.share(999)
+        monkeypatch.setattr("yoloforge.cluster.places.exact_version", lambda: "9.9")
+        with pytest.raises(MachineError, match=r"127\.0\.0\.1 has yoloforge .*; install 9\.9"):
+            cluster.launch(cluster.share(1), 1).__enter__()
 
     def test_case_24_failed_trials_are_named_and_the_rest_go_on_and_all_is_freed(
         self, easy, tmp_path
@@ -127,8 +204,8 @@ class TestOnCpus:
             jobs, ["finite gradient", "ran out of memory", "killed"], strict=False
         ):
             assert words in failures[job.key]
-        assert len(Checkpoint.load(jobs[3].checkpoint_path).history) == 5
-        all_cores = ray.remote(num_cpus=available()[0])(lambda: True)
+        assert len(jobs[3].checkpoints.latest().history) == 5
+        all_cores = ray.remote(num_cpus=joblib.cpu_count())(lambda: True)
         assert ray.get(all_cores.remote(), timeout=60)
 
     def test_each_trial_trains_its_own_shape_as_the_plain_loop_would(self, easy, tmp_path):
@@ -142,7 +219,7 @@ class TestOnCpus:
         for job, card in zip(jobs, cards, strict=True):
             plain = make_job(easy, tmp_path / "plain", card=card, epochs=3)
             first, _ = (progress.epoch for progress in train(plain, CPU, 2) if progress.epoch)
-            history = Checkpoint.load(job.checkpoint_path).history
+            history = job.checkpoints.latest().history
             assert len(history) == 2 and history[0].box_loss == pytest.approx(
                 first.box_loss, rel=0.01
             )
@@ -155,7 +232,7 @@ class TestOnCpus:
         ]
         run_round(jobs := [make_job(easy, tmp_path, card=card, epochs=1) for card in cards])
         for job in jobs:
-            (epoch,), network = Checkpoint.load(job.checkpoint_path).history, job.best_network()
+            (epoch,), network = job.checkpoints.latest().history, job.best_network()
             assert epoch.skipped_steps == 0 < epoch.box_loss
             first = job.first_network()[0]
             unmoved = [k for k, p in network.named_parameters() if p.equal(first.get_parameter(k))]
@@ -168,7 +245,7 @@ class TestOnGpus:
     def test_each_worker_gets_a_gpu_of_its_own(self):
         if torch.cuda.device_count() == 1:
             pytest.skip("NCCL would look for the second GPU")
-        workers = list(run_on_workers(placement(), 2))
+        workers = on_workers(placement(), 2)
         assert sorted(int(gpu) for worker in workers for gpu in worker["gpus"]) == [0, 1]
         assert len({worker["pid"] for worker in workers}) == 2
         assert [worker["of"] for worker in workers] == [2, 2]
@@ -187,4 +264,4 @@ class TestOnGpus:
 
     def test_more_workers_than_gpus_fail_at_once(self):
         with pytest.raises(ParamsError, match=r"train\.workers is 3.* there are 2"):
-            list(run_on_workers(placement(), 3))
+            on_workers(placement(), 3)

@@ -26,7 +26,7 @@ def searched(easy, tmp_path):
         def run_round(jobs, until):
             for job in jobs:  # further than asked, as after an earlier search: it must not count
                 history = [replace(BLANK, val_ap=ap / 100) for ap in curves[job.seed]]
-                Checkpoint(history).save(job.checkpoint_path)
+                job.checkpoints.put(Checkpoint(history, steps=until))
             return {job.key: "diverged" for job in jobs if len(curves[job.seed]) < until}
 
         halve(trials, plan, run_round)

@@ -13,7 +13,7 @@ from support import ENVIRONMENT, easy_dataset, load, repro, run, small_card, yol
 from yoloforge.models.network import Network
 from yoloforge.params import load_params
 from yoloforge.scaffold import params_with
-from yoloforge.training.checkpoint import Checkpoint
+from yoloforge.training.checkpoint import Shelf
 
 SETTINGS = (
     "model={name: yolov7-tiny, depth: 0.5, width: 0.0625, resolution: 64}",
@@ -29,7 +29,8 @@ def change(project, settings):
 
 
 def checkpoints(project):
-    return sorted((project / ".yoloforge/cache/checkpoints").glob("[!.]*.safetensors"))
+    files = (project / ".yoloforge/cache/checkpoints").glob("*/[!.]*.safetensors")
+    return sorted({file.parent for file in files})
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +95,7 @@ def test_case_23_each_checkpoint_holds_its_own_trials_network(searched):
         )
         for t in trials
     ]
-    found = [Checkpoint.load(path) for path in checkpoints(project)]
+    found = [Shelf(path).latest() for path in checkpoints(project)]
     assert sorted((size(c.best_weights), c.history[0].box_loss) for c in found) == sorted(wanted)
     assert len(set(wanted)) == 6 and len({size for size, _ in wanted}) > 1
 

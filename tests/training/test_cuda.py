@@ -35,7 +35,7 @@ SIDES = [96, 96, 96, 128, 128, 128, 96, 128] * 3  # each graph comes back after 
 @pytest.fixture
 def split(tmp_path):
     (tmp_path / "pixels").write_bytes(np.random.default_rng(0).bytes(40 * 128 * 128 * 3))
-    return DecodedSplit(128, Labels.made_up([0, 1, 3, 9] * 10, 3, 128), tmp_path / "pixels")
+    return DecodedSplit(None, 128, Labels.made_up([0, 1, 3, 9] * 10, 3, 128), tmp_path / "pixels")
 
 
 def trained(split, sides, device="cuda", head="yolov7", assigner=None, **speed):

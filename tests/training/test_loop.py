@@ -2,18 +2,15 @@ import shutil
 from dataclasses import replace
 
 import pytest
-import torch
 from support import CPU, HEADS, PAIRINGS, audit, easy_dataset, ingest, make_job, small_card
 
 from yoloforge.config import AugmentParams, LossParams
 from yoloforge.data.store import Split
 from yoloforge.data.writing import write_dataset
 from yoloforge.deploy.detector import Detector
-from yoloforge.errors import ModelError
 from yoloforge.evaluation.detections import SCORING_CONFIDENCE
 from yoloforge.evaluation.scoring import score
 from yoloforge.models.storage import save_network
-from yoloforge.training.checkpoint import Checkpoint, Epoch
 from yoloforge.training.loop import train
 from yoloforge.training.validation import Validator
 
@@ -72,50 +69,9 @@ def test_case_14_eight_images_at_batch_32_are_learnt(eight, tmp_path):
             image["id"], split.class_ids
         )
     ]
-    scores, best = score(split.coco, results).scores, Checkpoint.load(job.checkpoint_path).best
+    scores, best = score(split.coco, results).scores, job.checkpoints.latest().best
     assert scores["ap50"] > 0.9
     assert (best.val_ap, best.val_ap50) == pytest.approx((scores["ap"], scores["ap50"]), abs=1e-3)
-
-
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_a_resumed_run_ends_with_the_same_bytes(easy, tmp_path, device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    params = {"epochs": 8, "augment": AugmentParams(multi_scale=0.5)}
-    straight, resumed = (make_job(easy, tmp_path / name, **params) for name in "ab")
-    whole = epochs_of(straight, None, torch.device(device))
-    assert [
-        e for until in (1, None) for e in epochs_of(resumed, until, torch.device(device))
-    ] == whole
-    assert resumed.checkpoint_path.read_bytes() == straight.checkpoint_path.read_bytes()
-
-
-def test_other_inputs_start_afresh(easy, tmp_path):
-    job = make_job(easy, tmp_path, epochs=2)
-    (first,) = epochs_of(job, until=1)
-    doubled = tuple(tuple((2 * w, 2 * h) for w, h in level) for level in job.card.anchors)
-    for other in (
-        replace(job, seed=1),
-        replace(job, params=replace(job.params, lr=0.001)),
-        replace(job, card=replace(job.card, anchors=doubled)),
-    ):
-        (epoch,) = epochs_of(other, until=1)
-        assert epoch.box_loss != first.box_loss
-    assert epochs_of(replace(job, code="edited"), until=1) == [first]
-
-
-def test_a_damaged_checkpoint_is_not_fatal(easy, tmp_path, capsys):
-    job = make_job(easy, tmp_path, epochs=2)
-    first = epochs_of(job, until=1)
-    job.checkpoint_path.write_bytes(job.checkpoint_path.read_bytes()[:-9])
-    assert epochs_of(job, until=1) == first
-    assert "damaged" in capsys.readouterr().err
-
-
-def test_the_best_epoch_is_kept_not_the_last():
-    blank = dict.fromkeys(Epoch.__annotations__, 0)
-    history = [Epoch(**blank | {"epoch": n, "val_ap": ap}) for n, ap in enumerate([0.1, 0.5, 0.2])]
-    assert Checkpoint(history).best.epoch == 1
 
 
 def test_validating_less_often_changes_no_step_and_still_scores_the_last(easy, tmp_path):
@@ -124,17 +80,12 @@ def test_validating_less_often_changes_no_step_and_still_scores_the_last(easy, t
     assert seldom == [unscored[0], often[1], *unscored[2:4], often[4]]
 
 
-def test_divergence_stops_the_run_with_a_reason(easy, tmp_path):
-    with pytest.raises(ModelError, match=r"lower train\.lr"):
-        epochs_of(make_job(easy, tmp_path, epochs=5, lr=1e30))
-
-
 def test_with_an_empty_val_split_the_last_epoch_is_kept(tmp_path):
     result = audit(easy_dataset(tmp_path / "source", {"train": 2, "val": 1, "test": 1}))
     write_dataset(replace(result, splits=result.splits | {"val": []}), tmp_path / "dataset")
     job = make_job(tmp_path / "dataset", tmp_path, epochs=3)
     assert [epoch.val_ap for epoch in epochs_of(job)] == [None] * 3
-    assert Checkpoint.load(job.checkpoint_path).best.epoch == 3
+    assert job.checkpoints.latest().best.epoch == 3
 
 
 def test_a_fold_trains_as_the_dataset_without_its_images_would(tmp_path):

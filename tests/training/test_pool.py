@@ -51,11 +51,14 @@ def test_an_image_is_read_once_an_epoch_and_waiting_is_counted(easy, tmp_path, m
 
 def test_a_label_edit_decodes_nothing_and_a_full_cache_parses_nothing(easy, tmp_path):
     dataset, cache = shutil.copytree(easy, tmp_path / "dataset"), tmp_path / "cache"
-    before = DecodedSplit.of(Split(dataset, "train"), 64, cache)
+    (before := DecodedSplit.of(Split(dataset, "train"), 64, cache)).fill_cache()
     coco = load(dataset / "train.json")
     write(dataset / "train.json", coco | {"annotations": coco["annotations"][1:]})
     shutil.rmtree(dataset / "train")
-    after = DecodedSplit.of(Split(dataset, "train"), 64, cache)
+    (after := DecodedSplit.of(Split(dataset, "train"), 64, cache)).fill_cache()
+    assert after.read([3, 0]).equal(
+        DecodedSplit.of(Split(easy, "train"), 64, tmp_path).read([3, 0])
+    )
     assert after.path == before.path and after.labels.boxes.equal(before.labels.boxes[1:])
     DecodedSplit.of(split := Split(dataset, "train"), 64, cache)
     assert "coco" not in vars(split)
@@ -65,7 +68,8 @@ def test_new_images_replace_the_old_ones_of_their_split_and_size(easy, tmp_path)
     dataset, cache = shutil.copytree(easy, tmp_path / "dataset"), tmp_path / "cache"
 
     def decoded(name, side):
-        return DecodedSplit.of(Split(dataset, name), side, cache).path
+        (split := DecodedSplit.of(Split(dataset, name), side, cache)).fill_cache()
+        return split.path
 
     old, *others = decoded("train", 64), decoded("train", 96), decoded("val", 64)
     coco = load(dataset / "train.json")
@@ -74,10 +78,10 @@ def test_new_images_replace_the_old_ones_of_their_split_and_size(easy, tmp_path)
 
 
 def test_a_full_disk_and_a_damaged_cache_are_named(easy, tmp_path, monkeypatch):
-    split = DecodedSplit.of(Split(easy, "train"), 64, tmp_path)
+    (split := DecodedSplit.of(Split(easy, "train"), 64, tmp_path)).fill_cache()
     os.truncate(split.path, split.path.stat().st_size - 1)
     with pytest.raises(DatasetError, match="cut short; delete it"):
         split.read([15])
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**8))
     with pytest.raises(DatasetError, match=r"take 0\.8 GB at 4096 px, and this disk has 0\.1 GB"):
-        DecodedSplit.of(Split(easy, "train"), 4096, tmp_path)
+        DecodedSplit.of(Split(easy, "train"), 4096, tmp_path).fill_cache()

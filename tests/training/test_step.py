@@ -91,11 +91,14 @@ def test_a_step_that_is_not_finite_changes_nothing_and_is_counted(easy, tmp_path
     step = make_step(job, CPU)
     take(step, job, 0)
     before, draw = copy.deepcopy(step.state()), job.sampler.draw(1)
+    del before["counters"], before["undone_in_a_row"]
     step(draw._replace(colour=draw.colour * math.nan), SCHEDULE.rates(1), 64)
-    torch.testing.assert_close(step.state(), before, rtol=0, atol=0)
+    torch.testing.assert_close(
+        {name: step.state()[name] for name in before}, before, rtol=0, atol=0
+    )
     assert step.counters[COUNTERS.index("skipped")] == 1 and step.counters.isfinite().all()
     take(step, job, 2)
-    assert not any(torch.equal(before[name], now) for name, now in step.state().items())
+    assert not any(torch.equal(old, step.state()[name]) for name, old in before.items())
 
 
 def test_the_ema_model_averages_each_tensor(easy, tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 from yoloforge.ablation.plan import Variant
 from yoloforge.ablation.statistics import difference, mean_of
 from yoloforge.models.cost import cost_of
-from yoloforge.training.checkpoint import Checkpoint, Epoch
+from yoloforge.training.checkpoint import Epoch
 from yoloforge.training.job import Job
 from yoloforge.training.timing import seconds_spent
 from yoloforge.training.validation import Validator
@@ -32,8 +32,8 @@ class Outcome:
         for side in resolutions:
             validate = Validator(job.split("val"), side, job.cache)
             ap_at[side] = validate(job.best_network())[0] or 0
-        seconds = earlier_seconds + seconds_spent(job.checkpoint_path)
-        return cls(job, Checkpoint.load(job.checkpoint_path).history, ap_at, seconds)
+        seconds = earlier_seconds + seconds_spent(job.checkpoints.folder)
+        return cls(job, job.checkpoints.latest().history, ap_at, seconds)
 
     @property
     def ap(self) -> float:

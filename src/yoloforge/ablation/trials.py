@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from yoloforge import console
 from yoloforge.ablation.plan import Plan, Variant
 from yoloforge.ablation.results import Outcome
-from yoloforge.cluster.runtime import local_ray
+from yoloforge.cluster.places import place_for
 from yoloforge.cluster.trials import run_round
 from yoloforge.data.store import Split
 from yoloforge.errors import ModelError, ParamsError, YoloforgeError, listing
 from yoloforge.files import digest
 from yoloforge.fingerprints import code_fingerprint
 from yoloforge.project import Project
-from yoloforge.training.checkpoint import Checkpoint
 from yoloforge.training.classifier import ClassifierJob
 from yoloforge.training.job import Job
 from yoloforge.training.job_maker import JobMaker, with_classifier_backbone
@@ -35,14 +34,14 @@ def train_variants(project: Project, plan: Plan) -> list[list[Outcome]]:
         if trial.classifier:
             trial.classifier.complete()
             trial.job = with_classifier_backbone(trial.job, trial.classifier.backbone_path)
-    with local_ray():
-        failures = run_round(list({trial.job.key: trial.job for trial in trials}.values()))
+    with place_for(project.params.cluster) as place:
+        failures = run_round(place, list({trial.job.key: trial.job for trial in trials}.values()))
     if failed := [f"{t.name}: {failures[t.job.key]}" for t in trials if t.job.key in failures]:
         raise ModelError(f"the other trials are kept, but these failed:{listing(failed)}")
 
     outcomes, count = [], len(plan.seeds)
     for trial in console.track(trials, "Scoring", len(trials)):
-        Checkpoint.keep_only_result(trial.job.checkpoint_path)
+        trial.job.checkpoints.keep_only_result()
         earlier = seconds_spent(trial.classifier.backbone_path) if trial.classifier else 0
         outcomes.append(Outcome.of(trial.job, project.params.evaluate.resolutions, earlier))
     return [outcomes[first : first + count] for first in range(0, len(outcomes), count)]
@@ -53,7 +52,7 @@ def _trials(project: Project, plan: Plan) -> list[_Trial]:
     jobs = JobMaker(project, code)
 
     def trial(variant: Variant, seed: int) -> _Trial:
-        alone = replace(variant.params.train, workers=1, val_every=variant.params.train.epochs)
+        alone = replace(variant.params.train.alone, val_every=variant.params.train.epochs)
         params = replace(variant.params, seed=seed, train=alone)
         job, classifier = jobs.job(params), None
         if params.pretrain.epochs:

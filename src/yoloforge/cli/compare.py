@@ -41,9 +41,9 @@ def _result(name: str, labels: Path | None, split: str) -> comparison.Result:
         if labels is None and not Path("params.yaml").exists():
             raise YoloforgeError(f"{path} needs the labels that it is for; give --labels FILE")
         return read_for_scoring(labels or Project().labels(split), path)
-    from yoloforge.reporting.tracking import logged_result
+    from yoloforge.reporting.store import Store
 
-    return logged_result(Project(), name, split)
+    return Store(Project()).result(name, split)
 
 
 def _show(result: dict[str, Any], second: str) -> None:

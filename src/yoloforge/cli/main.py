@@ -1,5 +1,6 @@
 """The commands and their arguments. Each imports its work when it runs, so `--help` is quick."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -223,6 +224,24 @@ def runs(port: Port = 5000) -> None:
     from yoloforge.cli import servers
 
     servers.runs(port)
+
+
+@app.command()
+def node(
+    join: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="The head. Without it, this is one.")
+    ] = None,
+    ip: Annotated[str | None, typer.Option(help="Its own, where it has several.")] = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="For a head to listen on.")] = 6379,
+    cpus: Annotated[
+        int | None, typer.Option(min=0, help="If not all. With 0 it takes no work.")
+    ] = None,
+) -> None:
+    """Make this machine a node of a Ray cluster, until Ctrl-C."""
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # lets Ray listen beyond loopback
+    from yoloforge.cluster.node import run_node
+
+    run_node(join, ip, port, cpus)
 
 
 def main() -> None:

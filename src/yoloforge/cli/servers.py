@@ -36,7 +36,7 @@ def view(port: int) -> None:
 
 
 def runs(port: int) -> None:
-    from yoloforge.reporting.tracking import runs_page, tracking_uri, ui
+    from yoloforge.reporting.store import runs_page, tracking_uri, ui
 
     project = Project()
     if (uri := tracking_uri(project)).startswith(("http://", "https://")):

@@ -1,25 +1,30 @@
-"""Starts a Ray of our own, which asks nobody anything and listens only on loopback."""
+"""Joins a cluster, or starts a Ray that asks nobody anything and listens only on loopback."""
 
 import logging
 import os
 import secrets
+import socket
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 from unittest import mock
 
 import joblib
 import ray
 import torch
 from ray._private.node import Node
+from ray._private.services import find_node_ids
+
+from yoloforge.cluster.sweeper import swept
+from yoloforge.errors import MachineError
 
 _SETTINGS = {
     "MALLOC_ARENA_MAX": "1",  # workers train in a thread, and `devices.prepare` tunes the main heap
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints a banner even when told to be silent
     "RAY_AUTH_MODE": "token",  # or any user of this machine could run code through its ports
-    "RAY_AUTH_TOKEN": secrets.token_hex(32),
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process, for clouds that take machines back
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "TRAIN_ENABLE_SHARE_CUDA_VISIBLE_DEVICES": "1",  # NCCL is quickest where it sees every GPU
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -28,63 +33,77 @@ _SETTINGS = {
 for _name, _value in _SETTINGS.items():
     os.environ.setdefault(_name, _value)
 
-_TRIALS_AT_ONCE = 4
-_OBJECT_STORE_BYTES = 128 * 2**20
+OBJECT_STORE_BYTES = 128 * 2**20
 """Only settings and progress pass through Ray. Pixels are shared through the cache."""
+_ANSWER_S = 5
+
+
+def without_api_server() -> AbstractContextManager[object]:
+    """It asks cloud metadata addresses who we are, whatever the settings say.
+
+    Train and Tune do without it.
+    """
+    return mock.patch.object(Node, "start_api_server")
 
 
 @contextmanager
 def local_ray(gpus: int | None = None) -> Iterator[None]:
     """`gpus` overrides the number that Ray is told of, which is otherwise what PyTorch can use."""
-    # The API server asks cloud metadata addresses who we are, whatever the settings say.
-    # Train and Tune do without it.
-    with mock.patch.object(Node, "start_api_server"):
-        ray.init(
-            address="local",
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    with swept():
+        _start(
+            "local",
             num_cpus=joblib.cpu_count(),  # heeds both a container's quota and `taskset`
             num_gpus=torch.cuda.device_count() if gpus is None else gpus,
-            object_store_memory=_OBJECT_STORE_BYTES,
+            object_store_memory=OBJECT_STORE_BYTES,
             include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
         )
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def reached(address: str, patience_s: float = 0) -> str:
+    """With its host as a number. Ray would go on trying for a quarter of an hour."""
+    (host, _, port), deadline = address.rpartition(":"), time.monotonic() + patience_s
+    while True:
+        try:
+            found = socket.gethostbyname(host), int(port)
+            socket.create_connection(found, _ANSWER_S).close()
+        except (OSError, ValueError, OverflowError) as error:
+            if time.monotonic() >= deadline or not isinstance(error, OSError):
+                raise MachineError(
+                    f"nothing answers at {address} ({error}); check the head's host:port"
+                ) from None
+            time.sleep(1)
+        else:
+            return "{}:{}".format(*found)
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    head = reached(address)
+    if not find_node_ids():
+        raise MachineError(
+            "cluster.address: this machine is no node of the cluster; run on its head, or first "
+            f"join with: yoloforge node --join {address} --cpus 0"
+        )
+    try:
+        _start(head)
+    except ray.exceptions.AuthenticationError:
+        raise MachineError(
+            f"Ray at {address} wants its token; set RAY_AUTH_TOKEN to the head's secret"
+        ) from None
+    except (RuntimeError, ConnectionError, ray.exceptions.RayError) as error:
+        raise MachineError(f"cluster.address: Ray at {address} refuses: {error}") from None
     try:
         yield
     finally:
         ray.shutdown()
 
 
-@dataclass(frozen=True)
-class Share:
-    """What one of several processes that run side by side gets of the machine."""
-
-    cpus: float
-    gpus: float
-
-    @classmethod
-    def of(cls, processes: int) -> "Share":
-        cpus, gpus = available()
-        fraction = 100 * cpus // processes / 100  # where there are more processes than cores
-        return cls(cpus=cpus // processes or fraction, gpus=min(1, gpus))
-
-    @classmethod
-    def of_trial(cls, per_gpu: int) -> "Share":
-        """It follows from the machine alone, since a result depends on the number of threads."""
-        cpus, gpus = available()
-        if not gpus:
-            return cls.of(min(cpus, _TRIALS_AT_ONCE))
-        return cls(cls.of(gpus * per_gpu).cpus, gpus=10_000 // per_gpu / 10_000)  # Ray's precision
-
-    @property
-    def resources(self) -> dict[str, float]:
-        return {"CPU": self.cpus, "GPU": self.gpus}
-
-    def claim_threads(self) -> None:
-        """Ray leaves each process with one thread."""
-        torch.set_num_threads(max(1, int(self.cpus)))
-
-
-def available() -> tuple[int, int]:
-    """The cluster's CPUs and GPUs."""
-    resources = ray.cluster_resources()
-    return int(resources["CPU"]), int(resources.get("GPU", 0))
+def _start(address: str, **settings: Any) -> None:
+    """Ray would print pages of a dead node's log. What matters of it reaches us as an error."""
+    with without_api_server(), mock.patch("ray._private.worker.listen_error_messages"):
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **settings)

@@ -1,103 +1,102 @@
 """One round of trials on Ray Tune. A trial is a plain function on one device."""
 
 import logging
-import tempfile
 import time
 from collections.abc import Sequence
 from typing import Any
 
-import ray.exceptions
 from ray import tune
 
 from yoloforge import console
-from yoloforge.cluster.runtime import Share
-from yoloforge.errors import DatasetError, ModelError
-from yoloforge.training.checkpoint import Checkpoint
+from yoloforge.cluster import failures
+from yoloforge.cluster.places import Place
+from yoloforge.cluster.shares import Share
+from yoloforge.errors import ModelError, YoloforgeError
 from yoloforge.training.devices import best_device
 from yoloforge.training.job import Job
-from yoloforge.training.loop import train
 from yoloforge.training.timing import record_seconds
 
 
-class _ShowProgress(tune.Callback):
-    def __init__(self, meter: console.Meter, epochs_done: list[int]) -> None:
-        self._meter, self._epochs_done = meter, epochs_done
+class _Follow(tune.Callback):
+    def __init__(self, meter: console.Meter, jobs: Sequence[Job], epochs_done: list[int]) -> None:
+        self._meter, self._jobs, self._epochs_done = meter, jobs, epochs_done
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tune pickles its callbacks, for a restore that we never ask for
 
+    def on_trial_result(
+        self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
+    ) -> None:
+        number = trial.config["job"]
+        record_seconds(self._jobs[number].checkpoints.folder, result["epoch"], result["seconds"])
+        self._epochs_done[number] = result["epoch"]
+
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        for trial in trials:
-            if epoch := trial.last_result.get("epoch"):
-                self._epochs_done[trial.config["job"]] = epoch
         self._meter.show(sum(self._epochs_done))
 
 
 def run_round(
-    jobs: Sequence[Job], until_epoch: int | None = None, per_gpu: int = 1
+    place: Place, jobs: Sequence[Job], until_epoch: int | None = None, per_gpu: int = 1
 ) -> dict[str, str]:
     """Trains each job up to an epoch, or to its end. Gives why any failed, by the job's key.
 
-    One that crashes is tried again alone, since its neighbours may have taken its memory.
+    One that crashes goes on alone, since its neighbours may have taken its memory.
     """
-    share, reasons = Share.of_trial(per_gpu), {}
-    for job, error in _run(jobs, until_epoch, share):
-        if isinstance(error, ModelError):
-            reasons[job.key] = str(error)
-        elif again := _run([job], until_epoch, share):
-            reasons[job.key] = _reason(again[0][1])
+    share, reasons = Share.of_trial(per_gpu, place.nodes), {}
+    for job, error in _run(place, jobs, until_epoch, share):
+        last = error if isinstance(error, ModelError) else _alone(place, job, until_epoch, share)
+        if last:
+            reasons[job.key] = failures.reason(last)
     return reasons
 
 
+def _alone(place: Place, job: Job, until_epoch: int | None, share: Share) -> BaseException | None:
+    restarts = failures.Restarts(job.checkpoints.latest().steps)
+    while failed := _run(place, [job], until_epoch, share):
+        if restarts.is_hopeless(error := failed[0][1], job.checkpoints.latest().steps):
+            return error
+    return None
+
+
 def _run(
-    jobs: Sequence[Job], until_epoch: int | None, share: Share
+    place: Place, jobs: Sequence[Job], until_epoch: int | None, share: Share
 ) -> list[tuple[Job, BaseException]]:
     def last_epoch(job: Job) -> int:
         return until_epoch or job.params.epochs
 
-    done = {job.key: len(Checkpoint.load(job.checkpoint_path).history) for job in jobs}
+    done = {job.key: len(place.collect(job).history) for job in jobs}
     if not (jobs := [job for job in jobs if done[job.key] < last_epoch(job)]):
         return []
-    for job in jobs:
-        job.decode_images()
+    works = [place.work(job, until_epoch) for job in jobs]
 
     def trial(config: dict[str, int]) -> None:
         share.claim_threads()
-        job, clock = jobs[config["job"]], None
-        for progress in train(job, best_device(), until_epoch):
+        clock = None
+        for progress in works[config["job"]](best_device()):
             clock = clock or time.process_time()  # once the libraries have loaded
             if epoch := progress.epoch:
                 began, clock = clock, time.process_time()
-                record_seconds(job.checkpoint_path, epoch.epoch, clock - began)
-                tune.report({"epoch": epoch.epoch, "ap": epoch.val_ap})
+                tune.report({"epoch": epoch.epoch, "seconds": clock - began})
 
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # or each failure is a traceback
     with (
-        tempfile.TemporaryDirectory() as scratch,
+        place.launch(share, 1) as scratch,
         console.Meter(f"Training {len(jobs)} trials, epoch", sum(map(last_epoch, jobs))) as meter,
     ):
-        show_progress = _ShowProgress(meter, [done[job.key] for job in jobs])
+        follow = _Follow(meter, jobs, [done[job.key] for job in jobs])
         results = tune.Tuner(
             tune.with_resources(trial, share.resources),
             param_space={"job": tune.grid_search(range(len(jobs)))},
             tune_config=tune.TuneConfig(reuse_actors=True),
-            run_config=tune.RunConfig(storage_path=scratch, verbose=0, callbacks=[show_progress]),
+            run_config=tune.RunConfig(verbose=0, callbacks=[follow], **scratch.run_config),
         ).fit()
         errors = [results[number].error for number in range(len(jobs))]
-    failed = [(job, getattr(e, "cause", e)) for job, e in zip(jobs, errors, strict=True) if e]
-    for _, error in failed:
-        if isinstance(error, DatasetError | OSError):  # as of a full disk: no fault of the trial's
-            raise error
+    failed = []
+    for job, error in zip(jobs, errors, strict=True):
+        if len(place.collect(job).history) < last_epoch(job):
+            failed.append((job, getattr(error, "cause", error) or RuntimeError("it was cut short")))
+        place.tidy(job)
+    for _, cause in failed:  # such as a full disk, which is no fault of the trial's
+        if isinstance(cause, YoloforgeError | OSError) and not isinstance(cause, ModelError):
+            raise cause
     return failed
-
-
-def _reason(error: BaseException) -> str:
-    """Ray's own messages hold addresses and ids, which differ from run to run."""
-    if isinstance(error, ModelError):
-        return str(error)
-    remedy = "lower train.batch, or the model's size"
-    if isinstance(error, ray.exceptions.RayActorError):
-        return f"its process was killed, most likely for want of memory; {remedy}"
-    if "memory" in f"{type(error).__name__} {error}".lower():
-        return f"it ran out of memory; {remedy}"
-    return f"{type(error).__name__}: {error}"

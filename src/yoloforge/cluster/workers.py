@@ -1,42 +1,89 @@
-"""Runs a generator on Ray Train's workers, joined in one process group."""
+"""Trains one job on Ray Train's workers, joined in one process group, whichever of them die."""
 
 import os
 import pickle
-import sys
-import tempfile
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import ray.train
 import ray.train.torch
 import torch
+from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.queue import Queue
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from torch import distributed
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
-from yoloforge.cluster.runtime import Share, available
-from yoloforge.errors import ParamsError, YoloforgeError
+from yoloforge import console
+from yoloforge.cluster import failures
+from yoloforge.cluster.places import Place
+from yoloforge.cluster.shares import Share
+from yoloforge.errors import ModelError, YoloforgeError
+from yoloforge.training.job import Job
+from yoloforge.training.loop import Progress
 
 T = TypeVar("T")
 
 _POLL_S = 0.5
 
 
-def _join(rendezvous: Path, size: int) -> None:
-    """Workers meet through a file. The usual TCP store listens on every interface."""
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-    backend, rank = (
-        "nccl" if torch.cuda.is_available() else "gloo",
-        ray.train.get_context().get_world_rank(),
-    )
-    distributed.init_process_group(backend, rendezvous.as_uri(), world_size=size, rank=rank)
+def train_on_workers(job: Job, place: Place) -> Iterator[Progress]:
+    """Leaves the result in the job's checkpoints. After a restart, some steps come again.
+
+    Ray Train's own retries would also repeat a failure that is bound to recur.
+    """
+    params, share = job.params, place.share(job.params.workers)
+    restarts = failures.Restarts((checkpoint := place.collect(job)).steps)
+    while not checkpoint.has_reached(params.epochs, params):
+        error: BaseException | None = None
+        try:
+            yield from run_on_workers(place.work(job), params.workers, share, place)
+        except (ray.train.TrainingFailedError, ray.exceptions.RayError) as failure:
+            errors = list(getattr(failure, "worker_failures", {}).values()) or [failure]
+            # The others then fail too, for want of their peer.
+            error = max(errors, key=lambda e: (failures.would_repeat(e), failures.is_death(e)))
+        finally:  # after Ctrl-C too, so that the run can go on without the cluster
+            checkpoint = place.collect(job)
+        if isinstance(error, YoloforgeError):
+            raise error
+        if error and restarts.is_hopeless(error, checkpoint.steps):
+            raise ModelError(f"training failed: {failures.reason(error)}")
+        if error:
+            fate = "has died" if failures.is_death(error) else f"failed ({failures.reason(error)})"
+            console.warn(f"a worker {fate}; going on from the last checkpoint")
+    place.tidy(job)
+
+
+def _join(size: int, meeting_file: Path | None) -> None:
+    """On one machine workers meet through a file, and otherwise at the address of rank 0's node.
+
+    Left to itself, PyTorch would listen on every interface.
+    """
+    rank, address = ray.train.get_context().get_world_rank(), ray.util.get_node_ip_address()
+    for interface, own in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in own):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    store: Store
+    if meeting_file:
+        store = FileStore(str(meeting_file), size)
+    else:
+        server = socket.create_server((address, 0)) if rank == 0 else None
+        host, port = broadcast_from_rank_zero(server and server.getsockname())
+        listening = server.detach() if server else None
+        store = TCPStore(host, port, size, rank == 0, master_listen_fd=listening)
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    distributed.init_process_group(backend, store=store, world_size=size, rank=rank)
 
 
 class _Trainer(DataParallelTrainer):
@@ -50,45 +97,42 @@ class _Trainer(DataParallelTrainer):
         return [callback for callback in callbacks if not isinstance(callback, idle)]
 
 
-def run_on_workers(work: Callable[[torch.device], Iterator[T]], workers: int) -> Iterator[T]:
-    """Yields what the workers yield. Each gets a GPU if there are any, and a share of the cores."""
-    if 0 < (gpus := available()[1]) < workers:
-        raise ParamsError(f"train.workers is {workers}, but each needs a GPU and there are {gpus}")
-    share, queue = Share.of(workers), Queue(actor_options={"num_cpus": 0})
+def run_on_workers(
+    work: Callable[[torch.device], Iterator[T]], workers: int, share: Share, place: Place
+) -> Iterator[T]:
+    """Yields what the workers yield."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    queue = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
 
     def on_each_worker() -> None:
         share.claim_threads()
         device, unsent, sent_at = ray.train.torch.get_device(), [], 0.0
+        items = work(device)  # which fetches the data, for as long as that takes
         if workers > 1:
-            _join(Path(scratch, "rendezvous"), workers)
-        for item in work(device):
+            _join(workers, meeting_file)
+        for item in items:
             unsent.append(pickle.dumps(item))  # or the queue would load PyTorch to read it
             if time.monotonic() - sent_at > _POLL_S:
                 queue.put_nowait_batch(unsent)
                 unsent, sent_at = [], time.monotonic()
         queue.put_nowait_batch(unsent)
 
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with place.launch(share, workers) as (run_config, meeting_file):
         trainer = _Trainer(
             on_each_worker,
             scaling_config=ray.train.ScalingConfig(
                 num_workers=workers, use_gpu=bool(share.gpus), resources_per_worker=share.resources
             ),
-            run_config=ray.train.RunConfig(name="train", storage_path=scratch),
+            run_config=ray.train.RunConfig(name="train", **run_config),
         )
         fitting, finished = _in_background(trainer.fit), False
         while not finished:
             time.sleep(_POLL_S)
             finished = fitting.done()
-            yield from map(pickle.loads, queue.get_nowait_batch(queue.size()))
-    queue.shutdown()
-    try:
-        fitting.result()
-    except ray.train.WorkerGroupError as error:
-        for failure in error.worker_failures.values():
-            if isinstance(failure, YoloforgeError):
-                raise failure from None
-        raise
+            with suppress(ray.exceptions.RayActorError):  # the workers fail with it, soon after
+                yield from map(pickle.loads, queue.get_nowait_batch(queue.size()))
+    queue.shutdown(force=True)
+    fitting.result()
 
 
 def _in_background(function: Callable[[], object]) -> Future[object]:

@@ -1,5 +1,8 @@
 """Work on many images, on all cores."""
 
+import os
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -27,5 +30,18 @@ def on_all_cores(
         prefer="processes" if is_large else "threads",
         batch_size=max(1, _IMAGES_PER_TASK * len(items) // images * is_large),
         return_as="generator",
+        initializer=_end_with,
+        initargs=(os.getpid(),),
     )
     return console.track(run((function, (item,), {}) for item in items), title, len(items))
+
+
+def _end_with(parent: int) -> None:
+    """Or the processes of a program that is killed would wait for work for five minutes."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -3,6 +3,7 @@
 import csv
 from typing import Any
 
+from yoloforge.evaluation.collapse import collapse
 from yoloforge.files import read_json
 from yoloforge.project import Project
 from yoloforge.reporting.plots import data_url, training_plot
@@ -21,6 +22,7 @@ def making_section(project: Project) -> dict[str, Any]:
         "shape": read_json(project.best_trial),
         "search": _search(project) if project.search_summary.exists() else None,
         "epochs": len(epochs),
+        "collapse": collapse([float(epoch["val_ap"] or 0) for epoch in epochs]),
         "overflow_boxes": sum(int(epoch["overflow_boxes"]) for epoch in epochs),
         "skipped_steps": sum(int(epoch["skipped_steps"]) for epoch in epochs),
         "training_plot": data_url("png", training_plot(epochs)),

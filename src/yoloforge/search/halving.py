@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from yoloforge.search.trial import Trial
-from yoloforge.training.checkpoint import Checkpoint
 from yoloforge.training.job import Job
 
 RunRound = Callable[[Sequence[Job], int], Mapping[str, str]]
@@ -53,7 +52,7 @@ def halve(trials: list[Trial], plan: Sequence[tuple[int, int]], run_round: RunRo
         for trial in alive:
             trial.failure = failures.get(trial.job.key)
             if not trial.failure:
-                trial.history = Checkpoint.load(trial.job.checkpoint_path).history[:until]
+                trial.history = trial.job.checkpoints.latest().history[:until]
         alive = [trial for trial in alive if not trial.failure]
 
 

@@ -1,13 +1,19 @@
 """Runs before every `dvc repro`: checks the params, and writes what the other stages depend on."""
 
+from functools import partial
+from pathlib import Path
+
+from yoloforge import console
 from yoloforge.files import file_digest, write_json
 from yoloforge.fingerprints import (
     code_fingerprint,
     data_fingerprint,
+    data_is_away,
     pretrain_fingerprint,
     weights_fingerprint,
 )
 from yoloforge.project import Project
+from yoloforge.reporting.outbox import Outbox
 
 STAGES = (
     "start",
@@ -25,11 +31,31 @@ STAGES = (
 
 def run(project: Project) -> None:
     params = project.params
-    write_json(project.fingerprint("data"), data_fingerprint(params.data))
-    write_json(project.fingerprint("weights"), weights_fingerprint(params.model, project.build))
-    write_json(project.fingerprint("pretrain_data"), pretrain_fingerprint(params.pretrain))
+    data, model, pretrain = params.data, params.model, params.pretrain
+    for name, is_away, fingerprint in (
+        ("data", data_is_away(data), partial(data_fingerprint, data)),
+        ("weights", _is_away(model.weights), partial(weights_fingerprint, model, project.build)),
+        ("pretrain_data", _is_away(pretrain.source), partial(pretrain_fingerprint, pretrain)),
+    ):
+        # A clone may have pulled what was made from a source that it lacks.
+        if not (is_away and project.fingerprint(name).exists()):
+            write_json(project.fingerprint(name), fingerprint())
+    if _is_away(data.source):
+        console.warn(
+            f"data.source ({data.source}) is not here. To work from pulled shards, use "
+            "`dvc repro --allow-missing`; if a run without it removed them, first `dvc checkout`"
+        )
     for name, path in (("adopted", project.adopted_search), ("fixes", project.fixes)):
         write_json(project.fingerprint(name), file_digest(path) if path.exists() else None)
     write_json(project.fingerprint("trial"), code_fingerprint("yoloforge.cluster.trials"))
     for stage in STAGES:
         write_json(project.fingerprint(stage), code_fingerprint(f"yoloforge.stages.{stage}"))
+    if Outbox(project).waiting():
+        from yoloforge.reporting.tracking import Courier  # which takes seconds to load
+
+        if Courier(project).deliver():
+            console.say("MLflow now has the record that was waiting for it.")
+
+
+def _is_away(path: str | None) -> bool:
+    return path is not None and not Path(path).exists()

@@ -11,7 +11,7 @@ def run(project: Project) -> None:
         console.say("Training labels are not checked (inspect.folds is 0).")
         return
     # Imported here, so that a project without folds does not wait for PyTorch and Ray.
-    from yoloforge.cluster.runtime import local_ray
+    from yoloforge.cluster.places import place_for
     from yoloforge.cluster.trials import run_round
     from yoloforge.training import folds
     from yoloforge.training.job_maker import JobMaker
@@ -19,8 +19,8 @@ def run(project: Project) -> None:
     params = project.chosen_params()
     jobs = folds.jobs(JobMaker(project, file_digest(project.fingerprint("trial"))), params, count)
     console.say(f"Training {count} models side by side, each without one part of train.")
-    with local_ray():
-        failures = run_round(jobs, per_gpu=params.search.trials_per_gpu)
+    with place_for(params.cluster) as place:
+        failures = run_round(place, jobs, per_gpu=params.search.trials_per_gpu)
     write_json(project.fold_predictions, folds.detections(jobs, failures), indent=None)
     for job in jobs:
-        job.checkpoint_path.unlink()
+        job.checkpoints.keep_only_result()

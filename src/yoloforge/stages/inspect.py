@@ -36,6 +36,7 @@ def run(project: Project) -> None:
             run.log_results({f"{name}/{key}": value for key, value in values.items()})
             run.log_result_files(project.labels(name), project.predictions(name))
         run.log_files(project.report)
+        named = f", {run.name}," if run.name else ""
 
     show(project, errors)
     console.say("\nWhat to do next:")
@@ -45,7 +46,7 @@ def run(project: Project) -> None:
         f"\nThe report is {project.report}. Also:\n"
         f"  yoloforge predict {project.exported_onnx} IMAGES --out DIR\n"
         "  yoloforge view    every error and suspect, in FiftyOne\n"
-        f"  yoloforge runs    this run, {run.name}, and earlier ones, in MLflow"
+        f"  yoloforge runs    this run{named} and earlier ones, in MLflow"
     )
 
 

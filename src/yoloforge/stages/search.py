@@ -39,7 +39,7 @@ def run(project: Project) -> None:
     found = propose(params, _short_jobs(jobs, ends), partial(_latency_ms, project))
     plan = halving.rounds(len(found.trials), ends)
     _announce(found, plan, params.search.trials)
-    _train(found.trials, plan, params.search.trials_per_gpu)
+    _train(found.trials, plan, params)
 
     val_boxes = sum(not label.crowd for labels in val.labels for label in labels)
     verdict = Verdict.of(found.trials, params.search.cost, val_boxes)
@@ -66,7 +66,7 @@ def _short_jobs(jobs: JobMaker, ends: list[int]) -> Callable[[Params], Job]:
     def job_for(params: Params) -> Job:
         # Trials come before classifier pretraining, so only pretrained weights can be frozen.
         frozen = params.train.freeze if params.model.brings_weights else ()
-        short = replace(params.train, epochs=ends[-1], workers=1, val_every=1, freeze=frozen)
+        short = replace(params.train.alone, epochs=ends[-1], val_every=1, freeze=frozen)
         job = jobs.job(replace(params, train=short))
         return replace(job, scored_epochs=halving.scored_epochs(ends))
 
@@ -92,12 +92,12 @@ def _announce(found: Candidates, plan: list[tuple[int, int]], wanted: int) -> No
     console.say(f"Training trials with Ray Tune: {rounds}.")
 
 
-def _train(trials: list[Trial], plan: list[tuple[int, int]], per_gpu: int) -> None:
-    from yoloforge.cluster.runtime import local_ray
+def _train(trials: list[Trial], plan: list[tuple[int, int]], params: Params) -> None:
+    from yoloforge.cluster.places import place_for
     from yoloforge.cluster.trials import run_round
 
-    with local_ray():
-        halving.halve(trials, plan, partial(run_round, per_gpu=per_gpu))
+    with place_for(params.cluster) as place:
+        halving.halve(trials, plan, partial(run_round, place, per_gpu=params.search.trials_per_gpu))
 
 
 def _write_summary(project: Project, search: dict[str, Any]) -> None:

@@ -1,12 +1,12 @@
 """The dataset, anchors and winning settings -> the best EMA weights."""
 
 from dataclasses import asdict
-from functools import partial
 
 from yoloforge import console
-from yoloforge.cluster.runtime import local_ray
-from yoloforge.cluster.workers import run_on_workers
-from yoloforge.config import Params
+from yoloforge.cluster.places import place_for
+from yoloforge.cluster.workers import train_on_workers
+from yoloforge.config import ClusterParams, Params
+from yoloforge.evaluation.collapse import collapse
 from yoloforge.files import digest, file_digest, read_json, replacing, write_csv, write_json
 from yoloforge.models.storage import save_network
 from yoloforge.project import Project
@@ -14,7 +14,6 @@ from yoloforge.reporting.tracking import Run, describe_settings, log_search, tra
 from yoloforge.training.checkpoint import Checkpoint, Epoch
 from yoloforge.training.job import Job
 from yoloforge.training.job_maker import JobMaker, with_classifier_backbone
-from yoloforge.training.loop import train
 from yoloforge.training.preview import first_batch_picture
 
 _MANY_UNMATCHED = 0.02
@@ -25,7 +24,6 @@ def run(project: Project) -> None:
     job = JobMaker(project, file_digest(project.fingerprint("train"))).job(params)
     if params.pretrain.epochs:
         job = with_classifier_backbone(job, project.classifier_backbone)
-    job.decode_images()
     model = f"{job.card.name} ({job.card.shape})"
     console.say(f"Training {model} for {job.sampler.steps:,} steps with Ray Train.")
     if job.start:
@@ -40,16 +38,18 @@ def run(project: Project) -> None:
     _describe_run(project, job, params)
     with tracked(project) as run:
         _log_earlier_stages(project, run)
-        checkpoint = _train(job, run)
+        checkpoint = _train(job, params.cluster, run)
         save_network(job.best_network(), project.weights)
         _write_curves(project, checkpoint.history)
         run.log_files(project.params_file, project.anchors, project.anchors_plot)
         run.log_files(project.search_table, project.training_table, project.batch_picture)
-    if params.search.trials:  # so that adopting the winner does not train it again
-        Checkpoint.keep_only_result(job.checkpoint_path)
-    else:
-        job.checkpoint_path.unlink(missing_ok=True)
+        if warning := collapse([epoch.val_ap for epoch in checkpoint.history]):
+            console.warn(warning)
+            run.set_tag("collapsed", warning)
+    job.checkpoints.keep_only_result()
 
+    if (epochs := len(checkpoint.history)) < job.params.epochs:
+        console.say(f"Stopped after epoch {epochs}, as val AP had not risen for train.patience.")
     if overflow := sum(epoch.overflow_boxes for epoch in checkpoint.history):
         console.say(f"Boxes ignored for want of room: {overflow:,} (see train.augment.max_boxes).")
     if skipped := sum(epoch.skipped_steps for epoch in checkpoint.history):
@@ -83,31 +83,31 @@ def _log_earlier_stages(project: Project, run: Run) -> None:
     run.log_results({f"pretrain/accuracy_at_{p['resolution']}": p["accuracy"] for p in phases})
 
 
-def _train(job: Job, run: Run) -> Checkpoint:
-    history = (checkpoint := Checkpoint.load(job.checkpoint_path)).history
-    run.log_curves([asdict(epoch) for epoch in history])
-    if len(history) == job.params.epochs:
+def _train(job: Job, cluster: ClusterParams, run: Run) -> Checkpoint:
+    checkpoint, note, progress = job.checkpoints.latest(), "", None
+    if checkpoint.has_reached(job.params.epochs, job.params):
         console.say("This model was trained before, and is taken from the cache.")
-        return checkpoint
-    if history:
-        console.say(f"Resuming after epoch {len(history)}.")
-    first_step, note, progress = len(history) * job.sampler.steps_per_epoch, "", None
-    with console.Meter("Training step", job.sampler.steps) as meter:
-        meter.show(first_step, "starting Ray")
-        with local_ray():
-            for progress in run_on_workers(partial(train, job), job.params.workers):
-                if epoch := progress.epoch:
-                    run.log_curves([asdict(epoch)])
-                    note = note if epoch.val_ap is None else _scores(epoch)
-                meter.show(progress.steps_done, note)
+    else:
+        with console.Meter("Training step", job.sampler.steps) as meter:
+            meter.show(checkpoint.steps, "starting Ray")
+            with place_for(cluster) as place:
+                if (checkpoint := place.collect(job)).steps:
+                    console.say(f"Resuming after step {checkpoint.steps:,}.")
+                for progress in train_on_workers(job, place):
+                    if epoch := progress.epoch:
+                        run.log_curves([asdict(epoch)])
+                        note = note if epoch.val_ap is None else _scores(epoch)
+                    meter.show(progress.steps_done, note)
     if progress:
-        speed = (progress.steps_done - first_step) * job.params.batch / progress.elapsed_s
+        speed = (progress.steps_done - progress.resumed_at) * job.params.batch / progress.elapsed_s
         waiting = progress.waited_s / progress.elapsed_s
         run.log_results({"speed/images_per_second": speed, "speed/waiting_share": waiting})
         console.say(
             f"Ran at {speed:,.0f} images a second, and waited for data {waiting:.1%} of the time."
         )
-    return Checkpoint.load(job.checkpoint_path)
+    checkpoint = job.checkpoints.latest()
+    run.log_curves([asdict(epoch) for epoch in checkpoint.history])  # with any that a death lost
+    return checkpoint
 
 
 def _write_curves(project: Project, history: list[Epoch]) -> None:

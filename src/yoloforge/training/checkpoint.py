@@ -1,17 +1,23 @@
-"""A run's state between epochs. It lives in the cache, under a hash of all the run's inputs."""
+"""A run's state between two steps, and the folder that keeps its latest two."""
 
+import hashlib
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
+import torch
+from safetensors.torch import load, save
 from torch import Tensor
 
 from yoloforge import console
+from yoloforge.config import TrainParams
+from yoloforge.evaluation.collapse import LEARNT
 from yoloforge.files import write_bytes
 
-FORMAT = 1
+FORMAT = 2
+
+_SUFFIX = ".safetensors"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,41 +44,100 @@ class Checkpoint:
     history: list[Epoch] = field(default_factory=list)
     step_state: dict[str, Tensor] = field(default_factory=dict)
     best_weights: dict[str, Tensor] = field(default_factory=dict)
+    steps: int = 0
+    """All that the schedule and the random choices depend on."""
 
     @property
     def best(self) -> Epoch:
         """The epoch of the highest val AP, and the latest such."""
         return max(reversed(self.history), key=lambda epoch: epoch.val_ap or 0)
 
-    def save(self, path: Path) -> None:
+    def has_reached(self, epoch: int, params: TrainParams) -> bool:
+        """Or has run out of patience, which counts only once it has begun to learn."""
+        if len(self.history) >= epoch:
+            return True
+        if not (params.patience and self.history and self.history[-1].val_ap is not None):
+            return False
+        first_best = max(self.history, key=lambda row: row.val_ap or 0)
+        waited = len(self.history) - first_best.epoch
+        return (first_best.val_ap or 0) >= LEARNT and waited >= params.patience
+
+    def to_bytes(self) -> bytes:
+        header = {"format": FORMAT, "steps": self.steps, "history": list(map(asdict, self.history))}
         groups = {"step": self.step_state, "best": self.best_weights}
         tensors = {
             f"{group}/{name}": tensor.cpu().contiguous()
             for group, members in groups.items()
             for name, tensor in members.items()
         }
-        header = {"format": FORMAT, "history": [asdict(epoch) for epoch in self.history]}
-        write_bytes(path, save(tensors, {"yoloforge": json.dumps(header)}))
+        text = torch.frombuffer(bytearray(json.dumps(header), "ascii"), dtype=torch.uint8)
+        return save(tensors | {"header": text})
 
     @classmethod
-    def keep_only_result(cls, path: Path) -> None:
-        """Drops what only resuming needs."""
-        replace(cls.load(path), step_state={}).save(path)
-
-    @classmethod
-    def load(cls, path: Path) -> "Checkpoint":
-        """An empty checkpoint where there is none to resume from."""
-        if not path.exists():
-            return cls()
-        try:
-            with safe_open(path, "pt") as file:
-                header = json.loads(file.metadata()["yoloforge"])
-            tensors = load_file(path)
-        except SafetensorError as error:
-            console.warn(f"{path} is damaged ({error}); training starts afresh")
-            return cls()
+    def from_bytes(cls, content: bytes) -> "Checkpoint":
+        tensors = load(content)
+        header = json.loads(tensors["header"].numpy().tobytes())
 
         def group(prefix: str) -> dict[str, Tensor]:
             return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
-        return cls([Epoch(**row) for row in header["history"]], group("step/"), group("best/"))
+        history = [Epoch(**row) for row in header["history"]]
+        return cls(history, group("step/"), group("best/"), header["steps"])
+
+
+class Shelf:
+    """Each file is named by its step and its hash, and is never changed.
+
+    So damage shows, and two runs of one job can share a shelf without a lock.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def latest(self) -> Checkpoint:
+        """An empty checkpoint where there is none to resume from."""
+        while names := self._names():
+            with suppress(FileNotFoundError):  # another run has put a later one in its place
+                if _digest(content := self._read(names[-1])) in names[-1]:
+                    return Checkpoint.from_bytes(content)
+                instead = "going back to the one before" if names[:-1] else "starting afresh"
+                console.warn(f"{self.folder / names[-1]} is damaged; {instead}")
+                self._delete(names[-1])
+        return Checkpoint()
+
+    def put(self, checkpoint: Checkpoint) -> str:
+        content = checkpoint.to_bytes()
+        self._write(name := f"{checkpoint.steps:09}-{_digest(content)}{_SUFFIX}", content)
+        self._remove(self._names()[:-2])
+        return name
+
+    def keep_only_result(self) -> None:
+        """Of a finished run, drops what only resuming needs."""
+        if (latest := self.latest()).step_state:
+            whole = self._names()
+            result = self.put(replace(latest, step_state={}))
+            self._remove([name for name in whole if name != result])
+
+    def _names(self) -> list[str]:
+        return sorted(name for name in self._list() if name[0].isdigit())  # and no draft
+
+    def _remove(self, names: list[str]) -> None:
+        for name in names:
+            with suppress(FileNotFoundError):
+                self._delete(name)
+
+    def _list(self) -> list[str]:
+        return [path.name for path in self.folder.glob(f"*{_SUFFIX}")]
+
+    def _read(self, name: str) -> bytes:
+        return (self.folder / name).read_bytes()
+
+    def _write(self, name: str, content: bytes) -> None:
+        write_bytes(self.folder / name, content)
+
+    def _delete(self, name: str) -> None:
+        (self.folder / name).unlink()
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -2,15 +2,18 @@
 
 import os
 import shutil
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import PIL
 import torch
+from filelock import FileLock
 from numpy.typing import NDArray
 from safetensors import safe_open
 from safetensors.torch import load_file, save
@@ -78,6 +81,7 @@ class Labels(NamedTuple):
 
 @dataclass(frozen=True)
 class DecodedSplit:
+    split: Split
     side: int
     labels: Labels
     path: Path
@@ -87,7 +91,7 @@ class DecodedSplit:
 
     @classmethod
     def of(cls, split: Split, side: int, cache: Path) -> "DecodedSplit":
-        """Fills the cache where it must. Once it is full, the split's COCO file is not parsed."""
+        """Once its labels are in the cache, the split's COCO file is not parsed."""
         files = (Path(str(file)) for file in (images.__file__, store.__file__, __file__))
         recipe = side, PIL.__version__, [file_digest(file) for file in files]
         index = cache / "decoded" / f"{digest(split.digest, recipe)}.safetensors"
@@ -97,11 +101,16 @@ class DecodedSplit:
             write_bytes(index, save(Labels.of(split, side)._asdict(), names))
         with safe_open(index, "pt") as file:
             path = index.with_name(file.metadata()["pixels"])
-        if not path.exists():
-            for outdated in path.parent.glob(f"{split.name}-{side}-*.rgb"):
-                outdated.unlink(missing_ok=True)
-            _decode(split, side, path)
-        return cls(side, Labels(**load_file(index)), path)
+        return cls(split, side, Labels(**load_file(index)), path)
+
+    def fill_cache(self) -> None:
+        """In place of older images of this split and size, which a run that has them open keeps."""
+        kind = f"{self.split.name}-{self.side}"
+        with FileLock(self.path.with_name(f"{kind}.lock")):
+            if not self.path.exists():
+                for outdated in self.path.parent.glob(f"*{kind}-*.rgb"):
+                    outdated.unlink()
+                self._decode()
 
     def without(self, left_out: Sequence[int]) -> "DecodedSplit":
         rows = sorted(set(range(len(self))) - set(left_out))
@@ -112,41 +121,50 @@ class DecodedSplit:
         return len(self.labels.counts)
 
     def read(self, indices: Sequence[int], *, pinned: bool = False) -> Tensor:
-        """uint8 [image, y, x, 3]"""
+        """uint8 [image, y, x, 3]. Without `fill_cache`, each is decoded as it is asked for."""
         shape = len(indices), self.side, self.side, 3
         pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=pinned)
-        with self.path.open("rb") as file:
-            for index, square in zip(indices, pixels.numpy(), strict=True):
-                file.seek((self.rows[index] if self.rows else index) * square.nbytes)
-                if file.readinto(square.data) < square.nbytes:
-                    raise DatasetError(f"{self.path} is cut short; delete it, and run again")
+        for index, square in zip(indices, pixels.numpy(), strict=True):
+            row = self.rows[index] if self.rows else index
+            if self._descriptor is None:
+                square[:] = self._square(row)
+            elif os.preadv(self._descriptor, [square.data], row * square.nbytes) < square.nbytes:
+                raise DatasetError(f"{self.path} is cut short; delete it, and run again")
         return pixels
 
+    @cached_property
+    def _descriptor(self) -> int | None:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            return None
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
 
-def _decode(split: Split, side: int, path: Path) -> None:
-    if (needed := len(split) * side * side * 3) > (free := shutil.disk_usage(path.parent).free):
-        raise DatasetError(
-            f"{path.parent}: the {split.name} images take {needed / 1e9:.1f} GB at {side} px, and "
-            f"this disk has {free / 1e9:.1f} GB free; make room (the folder is safe to delete), "
-            "link it to a larger disk, or lower model.resolution"
-        )
+    def _square(self, row: int) -> NDArray[np.uint8]:
+        return Letterbox(self.split.size(row), self.side).pixels(self.split.image(row))
 
-    def square(index: int) -> NDArray[np.uint8]:
-        return Letterbox(split.size(index), side).pixels(split.image(index))
-
-    indices = range(len(split))
-    with (
-        replacing(path) as draft,
-        draft.open("wb") as file,
-        ThreadPoolExecutor(os.cpu_count()) as threads,
-    ):
-        squares = (
-            pixels
-            for first in indices[::_IMAGES_AT_ONCE]
-            for pixels in threads.map(square, indices[first : first + _IMAGES_AT_ONCE])
-        )
-        title = f"Decoding {split.name} at {side} px"
-        file.writelines(pixels.data for pixels in console.track(squares, title, len(split)))
+    def _decode(self) -> None:
+        name, side, folder = self.split.name, self.side, self.path.parent
+        rows = range(len(self.split))
+        if (needed := len(rows) * side * side * 3) > (free := shutil.disk_usage(folder).free):
+            raise DatasetError(
+                f"{folder}: the {name} images take {needed / 1e9:.1f} GB at {side} px, and "
+                f"this disk has {free / 1e9:.1f} GB free; make room (the folder is safe to "
+                "delete), link it to a larger disk, or lower model.resolution"
+            )
+        with (
+            replacing(self.path) as draft,
+            draft.open("wb") as file,
+            ThreadPoolExecutor(os.cpu_count()) as threads,
+        ):
+            squares = (
+                pixels
+                for first in rows[::_IMAGES_AT_ONCE]
+                for pixels in threads.map(self._square, rows[first : first + _IMAGES_AT_ONCE])
+            )
+            title = f"Decoding {name} at {side} px"
+            file.writelines(pixels.data for pixels in console.track(squares, title, len(rows)))
 
 
 def as_input(pixels: Tensor) -> Tensor:

@@ -5,14 +5,14 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
-from yoloforge.config import TrainParams
+from yoloforge.config import ClusterParams, TrainParams
 from yoloforge.data.store import Split
 from yoloforge.files import digest
 from yoloforge.models.card import Card
 from yoloforge.models.network import Network
 from yoloforge.models.storage import Weights
 from yoloforge.pretrained.transfer import Transfer
-from yoloforge.training.checkpoint import Checkpoint
+from yoloforge.training.checkpoint import Shelf
 from yoloforge.training.decoded import DecodedSplit, as_input
 from yoloforge.training.sampling import Sampler
 from yoloforge.training.schedule import Schedule
@@ -37,6 +37,7 @@ class Job:
     """In place of `params.val_every`."""
     left_out: tuple[int, ...] = ()
     """Images of train that it does not learn from, by position."""
+    checkpoint_seconds: float = ClusterParams.checkpoint_seconds
 
     def is_scored(self, epoch: int) -> bool:
         """Validation is counted back from the last epoch."""
@@ -73,13 +74,12 @@ class Job:
         )
 
     @property
-    def checkpoint_path(self) -> Path:
-        return self.cache / "checkpoints" / f"{self.key}.safetensors"
+    def checkpoints(self) -> Shelf:
+        return Shelf(self.cache / "checkpoints" / self.key)
 
     def decode_images(self) -> None:
-        """Fills the cache ahead of the workers, so that they do not each do it."""
         for name in ("train", "val"):
-            self.decoded(name)
+            self.decoded(name).fill_cache()
 
     def first_network(self) -> tuple[Network, Transfer]:
         train = self.decoded("train")
@@ -87,4 +87,4 @@ class Job:
         return first_network(self.card, self.seed, self.start, as_input(sample))
 
     def best_network(self) -> Network:
-        return Weights(self.card, Checkpoint.load(self.checkpoint_path).best_weights).network()
+        return Weights(self.card, self.checkpoints.latest().best_weights).network()

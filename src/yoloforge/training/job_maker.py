@@ -47,6 +47,7 @@ class JobMaker:
             seed=params.seed,
             code=self._code,
             start=start,
+            checkpoint_seconds=params.cluster.checkpoint_seconds,
         )
 
     def _anchors_of(self, params: Params, source: Card | None) -> dict[str, Any]:

@@ -9,19 +9,23 @@ from torch import distributed
 
 from yoloforge.errors import ModelError
 from yoloforge.training import devices
-from yoloforge.training.checkpoint import Checkpoint, Epoch
+from yoloforge.training.checkpoint import Checkpoint, Epoch, Shelf
 from yoloforge.training.graphs import replayed_where_possible
 from yoloforge.training.job import Job
 from yoloforge.training.pool import Feed
 from yoloforge.training.step import COUNTERS, Step
 from yoloforge.training.validation import Validator
 
-_CHECKPOINT_EVERY_S = 30
+_SAVING_SHARE = 0.05
+_MOST_UNDONE = 25
+"""Steps in a row. The count is read this seldom too, since reading it holds up a GPU."""
 
 
 @dataclass(frozen=True)
 class Progress:
     steps_done: int
+    resumed_at: int
+    """The steps that were done before this call."""
     elapsed_s: float
     """Since this call's first step began."""
     waited_s: float
@@ -30,46 +34,64 @@ class Progress:
     """Set on the step that ends an epoch."""
 
 
-def train(job: Job, device: torch.device, until_epoch: int | None = None) -> Iterator[Progress]:
-    """Trains from the job's checkpoint, if it has one, and leaves the result in that checkpoint.
+def train(
+    job: Job, device: torch.device, until_epoch: int | None = None, shelf: Shelf | None = None
+) -> Iterator[Progress]:
+    """Trains from the latest checkpoint, and leaves the result there: by default, in the cache.
 
     With several workers, each calls this once it has joined the process group, and only rank 0
-    saves and yields. The schedule is always that of the whole run.
+    loads, saves and yields. The schedule is always that of the whole run.
     """
     params, sampler, schedule = job.params, job.sampler, job.schedule
+    shelf = shelf or job.checkpoints
     rank = distributed.get_rank() if params.workers > 1 else 0
-    last_epoch = until_epoch or params.epochs
     devices.prepare(device, deterministic=params.speed.deterministic)
+    job.decode_images()
     network, loaded = job.first_network()
     feed = Feed(job.decoded("train"), sampler, rank, device)
     step = Step(network, feed.pool, params, schedule, loaded.whole)
     take_step = replayed_where_possible(step, params, device)
     validate = Validator(job.split("val"), job.card.resolution, job.cache, params.workers)
 
-    checkpoint = Checkpoint.load(job.checkpoint_path)
-    for name, tensor in checkpoint.step_state.items():
-        step.state()[name].copy_(tensor)
-    checkpoint.step_state = step.state()
-    draws = feed.draws(len(checkpoint.history) * sampler.steps_per_epoch)
-    began = saved_at = time.monotonic()
+    shared = [shelf.latest() if rank == 0 else Checkpoint()]
+    if params.workers > 1:
+        distributed.broadcast_object_list(shared)
+    (checkpoint,), last_epoch = shared, until_epoch or params.epochs
+    if is_over := checkpoint.has_reached(last_epoch, params):
+        return
+    if first_step := checkpoint.steps:
+        step.restore(checkpoint.step_state, rank)
+    draws, began = feed.draws(first_step), time.monotonic()
+    save_at = began + job.checkpoint_seconds
 
-    for number in range(len(checkpoint.history) + 1, last_epoch + 1):
-        indices = range((number - 1) * sampler.steps_per_epoch, number * sampler.steps_per_epoch)
-        for index in indices:
-            rates = schedule.rates(index).to(device, non_blocking=True)
-            take_step(next(draws), rates, sampler.side(index))
+    while not is_over:
+        rates = schedule.rates(checkpoint.steps).to(device, non_blocking=True)
+        take_step(next(draws), rates, sampler.side(checkpoint.steps))
+        checkpoint.steps, epoch = checkpoint.steps + 1, None
+        if checkpoint.steps % _MOST_UNDONE == 0 and step.undone_in_a_row >= _MOST_UNDONE:
+            raise ModelError(
+                f"step {checkpoint.steps:,}: the last {_MOST_UNDONE} steps had no finite gradient; "
+                "lower train.lr"
+            )
+        if checkpoint.steps % sampler.steps_per_epoch == 0:
+            epoch = _end_epoch(job, len(checkpoint.history) + 1, step, validate)
+            checkpoint.history.append(epoch)
+            if checkpoint.best is epoch:
+                checkpoint.best_weights = {k: v.clone() for k, v in step.ema.state_dict().items()}
+            is_over = checkpoint.has_reached(last_epoch, params)
+
+        is_due = torch.tensor(is_over or time.monotonic() >= save_at)
+        if params.workers > 1:  # on the host, where it holds up no GPU
+            distributed.broadcast(is_due, 0)
+        if is_due:
+            saving_since, checkpoint.step_state = time.monotonic(), step.state()
             if rank == 0:
-                yield Progress(index + 1, time.monotonic() - began, feed.waited_s)
-        epoch = _end_epoch(job, number, step, validate)
-        if rank > 0:
-            continue
-        checkpoint.history.append(epoch)
-        if checkpoint.best is epoch:
-            checkpoint.best_weights = {k: v.clone() for k, v in step.ema.state_dict().items()}
-        if number == last_epoch or time.monotonic() - saved_at > _CHECKPOINT_EVERY_S:
-            checkpoint.save(job.checkpoint_path)
-            saved_at = time.monotonic()
-        yield Progress(indices.stop, time.monotonic() - began, feed.waited_s, epoch)
+                shelf.put(checkpoint)
+            cost_s = time.monotonic() - saving_since
+            save_at = saving_since + max(job.checkpoint_seconds, cost_s / _SAVING_SHARE)
+        if rank == 0:
+            elapsed_s = time.monotonic() - began
+            yield Progress(checkpoint.steps, first_step, elapsed_s, feed.waited_s, epoch)
 
 
 def _end_epoch(job: Job, number: int, step: Step, validate: Validator) -> Epoch:

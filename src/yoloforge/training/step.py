@@ -4,7 +4,7 @@ It is all tensor work of fixed shape on one device: it reads no value back, and 
 """
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from yoloforge.training.optimiser import OPTIMISERS, FlatModel
 from yoloforge.training.pool import Pool
 from yoloforge.training.sampling import Draw
 from yoloforge.training.schedule import Schedule
+from yoloforge.training.shared_norms import with_shared_norms
 from yoloforge.training.starting import freeze
 
 COUNTERS = ("box", "objectness", "classes", "skipped", "overflow", "boxes", "unmatched")
@@ -43,7 +44,7 @@ class Step:
         schedule: Schedule,
         pretrained: Collection[str] = (),
     ) -> None:
-        device, self._workers = pool.device, params.workers
+        device, self._workers, self._passes = pool.device, params.workers, params.accumulate
         network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         freeze(network, params.freeze)
         schedule.set_norm_momentum(network)
@@ -58,18 +59,21 @@ class Step:
 
         is_mixed = params.speed.mixed_precision and has_bfloat16(device)
         self._augment = built(Augmenter(pool, params.augment))
-        self._network = built(in_bfloat16(network, device) if is_mixed else network)
+        forward = in_bfloat16(network, device) if is_mixed else network
+        is_synchronised = params.sync_norm and params.workers > 1
+        self._network = built(with_shared_norms(forward) if is_synchronised else forward)
         self._judge = built(_judge)
         self.counters = torch.zeros(len(COUNTERS), device=device)
         """Running sums of `COUNTERS`, for the caller to read and clear."""
+        self.undone_in_a_row = torch.zeros((), device=device)
 
     def __call__(self, draw: Draw, rates: Tensor, side: int) -> None:
         live, gradient = self._live, self._optimiser.gradient.zero_()
         lr, ema_weight, warming_up = rates
         batch, statistics = self._augment(draw, side), live.statistics.clone()
-        logits = self._network(batch.images)
-        terms, left_out = self._judge(self._loss_at(side), logits, batch.targets, warming_up)
-        (terms.sum() / self._workers).backward()
+        parts = zip(*(x.chunk(self._passes) for x in (batch.images, *batch.targets)), strict=True)
+        passes = [self._learn(images, Targets(*rest), side, warming_up) for images, *rest in parts]
+        terms, left_out = (torch.stack(values).sum(0) for values in zip(*passes, strict=True))
         if self._workers > 1:  # after which they all agree on whether to undo the step
             distributed.all_reduce(gradient)
 
@@ -81,25 +85,54 @@ class Step:
         self._averaged.weights.lerp_(live.weights, ema_weight * finite)
         self._averaged.statistics.lerp_(live.statistics, ema_weight * finite)
         events = torch.stack([~finite, batch.overflow, batch.targets.real.sum(), left_out])
-        self.counters += torch.cat([terms.detach().where(finite, 0), events])
+        self.counters += torch.cat([terms.where(finite, 0), events])
+        self.undone_in_a_row.add_(1).mul_(~finite)
+
+    def _learn(
+        self, images: Tensor, targets: Targets, side: int, warming_up: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Adds one pass to the gradient."""
+        logits = self._network(images)
+        terms, left_out = self._judge(self._loss_at(side), logits, targets, warming_up)
+        (terms.sum() / (self._workers * self._passes)).backward()
+        return terms.detach() / self._passes, left_out
 
     def average_over_workers(self) -> None:
         """Between these calls each has counters and batch-norm statistics of its own."""
         if self._workers > 1:
-            for tensor in (self.counters, self._live.statistics, self._averaged.statistics):
+            for tensor in self._own().values():
                 first = tensor.clone()
                 distributed.broadcast(first, 0)
                 distributed.all_reduce(tensor.sub_(first))  # so that equal values stay exact
                 tensor.div_(self._workers).add_(first)
 
     def state(self) -> dict[str, Tensor]:
-        """The tensors themselves: copy from them to save the state, and into them to restore it."""
+        """All that a resumed run needs, with a row of what is each worker's own. Each calls it."""
+        own = {name: tensor.repeat(self._workers, 1) for name, tensor in self._own().items()}
+        if self._workers > 1:
+            for name, tensor in self._own().items():
+                distributed.all_gather(list(own[name]), tensor)
+        return self._shared() | own
+
+    def restore(self, state: Mapping[str, Tensor], rank: int) -> None:
+        for name, tensor in self._shared().items():
+            tensor.copy_(state[name])
+        for name, tensor in self._own().items():
+            tensor.copy_(state[name][rank])
+
+    def _shared(self) -> dict[str, Tensor]:
         return {
             "weights": self._live.weights,
-            "statistics": self._live.statistics,
             "ema_weights": self._averaged.weights,
-            "ema_statistics": self._averaged.statistics,
+            "undone_in_a_row": self.undone_in_a_row,
             **self._optimiser.state,
+        }
+
+    def _own(self) -> dict[str, Tensor]:
+        return {
+            "statistics": self._live.statistics,
+            "ema_statistics": self._averaged.statistics,
+            "counters": self.counters,
         }
 
 

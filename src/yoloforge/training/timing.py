@@ -14,5 +14,6 @@ def record_seconds(path: Path, epoch: int, seconds: float) -> None:
 
 def seconds_spent(path: Path) -> float:
     """An epoch that was repeated after an interruption counts once."""
-    by_epoch = dict(line.split() for line in path.with_suffix(".seconds").read_text().splitlines())
+    log = path.with_suffix(".seconds")  # which a run that was killed may not have got to write
+    by_epoch = dict(map(str.split, log.read_text().splitlines() if log.exists() else []))
     return sum(map(float, by_epoch.values()))

@@ -1,0 +1,60 @@
+"""What is to be logged to MLflow. It waits on disk, in order, for as long as MLflow is away."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from yoloforge.files import read_json, write_json
+from yoloforge.project import Project
+
+FORMAT = 1
+
+Values = Mapping[str, float | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """Some of a run's record. Delivering it twice adds nothing."""
+
+    run: Mapping[str, Any]
+    """`key`, `name`, `params` and `tags`, and perhaps `parent`, which is the same again."""
+    curves: Sequence[Values] = ()
+    results: Values = field(default_factory=dict)
+    tags: Mapping[str, str] = field(default_factory=dict)
+    status: str | None = None
+    time_ms: int = field(default_factory=lambda: time.time_ns() // 10**6)
+
+
+class Outbox:
+    """A server has its own, so that a shell without its address does not take its entries."""
+
+    def __init__(self, project: Project) -> None:
+        has_server = bool(os.environ.get("MLFLOW_TRACKING_URI"))
+        self.folder = project.outbox / ("server" if has_server else "own")
+        self._lock = FileLock(project.outbox / "lock")
+
+    def waiting(self) -> list[Path]:
+        return sorted(path.parent for path in self.folder.glob("*/entry.json"))
+
+    def add(self, entry: Entry, files: Mapping[str, Path]) -> None:
+        """`files` are by their place among the run's artifacts."""
+        with self._lock:
+            last = max((int(path.name) for path in self.folder.glob("[0-9]*")), default=0)
+            folder = self.folder / f"{last + 1:09}"
+            for name, path in files.items():
+                (copy := folder / "files" / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copy)
+            write_json(folder / "entry.json", {"format": FORMAT, "entry": asdict(entry)})
+
+    def drain(self, deliver: Callable[[Entry, Path], None]) -> None:
+        with self._lock:
+            for folder in self.waiting():
+                deliver(Entry(**read_json(folder / "entry.json")["entry"]), folder / "files")
+                (folder / "entry.json").unlink()
+            shutil.rmtree(self.folder, ignore_errors=True)
