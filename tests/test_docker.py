@@ -1,0 +1,22 @@
+import re
+
+from support import REPOSITORY
+
+from yoloforge.scaffold import template_files
+from yoloforge.yaml_files import read_yaml
+
+DOCKER = REPOSITORY / "docker"
+
+
+def test_ports_are_published_on_loopback_alone_and_ray_has_its_token_on():
+    services = read_yaml(DOCKER / "compose.yaml")["services"]
+    ports = [port for service in services.values() for port in service.get("ports", [])]
+    assert len(ports) == 2 and all(port.startswith("127.0.0.1:") for port in ports)
+    assert {services[name]["environment"]["RAY_AUTH_MODE"] for name in ("head", "worker")} == {
+        "token"
+    }
+
+
+def test_the_image_gets_all_that_a_wheel_needs():
+    kept = re.findall(r"^!(.*)", (DOCKER / "Dockerfile.dockerignore").read_text(), re.MULTILINE)
+    assert [file for file in template_files() if not any(map(file.is_relative_to, kept))] == []
