@@ -1,0 +1,120 @@
+"""Two one-core workers against one, and the measurements that docs/scaling.md estimates from.
+
+    python benchmarks/workers.py
+
+Both train on the same batches of the demo, on Ray Train, in turns. Start-up is left out.
+"""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from yoloforge import console
+from yoloforge.cluster.places import Place
+from yoloforge.cluster.runtime import local_ray
+from yoloforge.cluster.shares import Share
+from yoloforge.cluster.workers import run_on_workers
+from yoloforge.config import AugmentParams, DataParams, Design, TrainParams
+from yoloforge.data.audit import audit
+from yoloforge.data.writing import write_dataset
+from yoloforge.models.card import Card
+from yoloforge.models.families import FAMILIES, rescaled
+from yoloforge.models.network import Network
+from yoloforge.training import devices
+from yoloforge.training.job import Job
+from yoloforge.training.pool import Feed
+from yoloforge.training.step import Step
+
+DEMOS, LARGER = Design(width=0.25, resolution=160), Design(width=0.5, resolution=320)
+CASES = [(DEMOS, 16, 50), (DEMOS, 64, 12), (LARGER, 16, 12), (LARGER, 64, 8)]
+"""Model, batch and steps."""
+TURNS, WARM_UP, CPU = 3, 3, torch.device("cpu")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        write_dataset(audit(DataParams(source="data/demo.yaml")), scratch / "dataset")
+        with local_ray(gpus=0):
+            turns = console.track(range(TURNS), "Turn", TURNS)
+            one, two = np.array([[speeds(n, scratch) for n in (1, 2)] for _ in turns]).swapaxes(
+                0, 1
+            )
+        medians = np.median([one, two, two / one], axis=1).T.tolist()
+        rows = [(str(m), batch, *own) for (m, batch, _), own in zip(CASES, medians, strict=True)]
+        console.table(["yolov7-tiny", "batch", "one worker, images/s", "two", "ratio"], rows)
+        rows = [(n, *costs(job_of(Design(name=n), scratch))) for n in ("yolov7-tiny", "yolov7")]
+    header = "s/image", "GFLOPs/image", "s/step", "GFLOPs/step", "operators", "gradient, MB"
+    console.table(["at 640 px, on one core", *header], rows)
+
+
+def job_of(model: Design, scratch: Path) -> Job:
+    anchors = rescaled(FAMILIES[model.name].anchors, 640, model.resolution)
+    card = Card.of(model, tuple(map(str, range(80 if model.width == 1 else 8))), anchors)
+    params = TrainParams(batch=16, epochs=100, augment=AugmentParams(first_size=1))
+    return Job(
+        dataset=scratch / "dataset", cache=scratch, card=card, params=params, seed=0, code=""
+    )
+
+
+def speeds(workers: int, scratch: Path) -> list[float]:
+    """Each case is one epoch, whose last step also saves, and is not timed."""
+    works = []
+    for model, batch, steps in CASES:
+        job = job_of(model, scratch)
+        params, unused = (
+            replace(job.params, batch=batch, workers=workers),
+            range(batch * steps, 800),
+        )
+        job = replace(job, params=params, left_out=tuple(unused), code=str(time.time()))
+        works.append(Place().work(replace(job, scored_epochs=(params.epochs,)), until_epoch=1))
+
+    def timed(device: torch.device) -> Iterator[float]:
+        for work, (_, batch, _) in zip(works, CASES, strict=True):
+            if done := list(work(device))[WARM_UP - 1 : -1]:
+                yield batch * (len(done) - 1) / (done[-1].elapsed_s - done[0].elapsed_s)
+
+    return list(run_on_workers(timed, workers, Share(1, 0), Place()))
+
+
+class Operators(TorchDispatchMode):
+    """Those that a GPU would have to launch."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += not func.is_view
+        return func(*args, **(kwargs or {}))
+
+
+def costs(job: Job) -> tuple[float, float, float, float, int, float]:
+    """What each image adds to a step, and what a step costs besides, from batches of 1 and 3."""
+    torch.set_num_threads(1), devices.prepare(CPU, deterministic=True)
+    seconds, gflops = [], []
+    for batch in (1, 3):
+        own = replace(job, params=replace(job.params, batch=batch))
+        feed = Feed(own.decoded("train"), own.sampler, 0, CPU)
+        step = Step(Network(own.card), feed.pool, own.params, own.schedule)
+        arguments = next(feed.draws(0)), own.schedule.rates(0), 640
+        with FlopCounterMode(display=False) as flops, Operators() as operators:
+            step(*arguments)
+        times = []
+        for _ in range(3):
+            began = time.perf_counter()
+            step(*arguments)
+            times.append(time.perf_counter() - began)
+        seconds.append(min(times)), gflops.append(flops.get_total_flops() / 1e9)
+    each = [(three - one) / 2 for one, three in (seconds, gflops)]
+    besides = seconds[0] - each[0], gflops[0] - each[1]
+    return *each, *besides, operators.count, step.state()["weights"].nbytes / 1e6
+
+
+if __name__ == "__main__":
+    main()
