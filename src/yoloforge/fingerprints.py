@@ -103,16 +103,18 @@ def data_fingerprint(params: DataParams) -> str | None:
     )
 
 
-def weights_fingerprint(params: ModelParams, outputs: Path) -> str | None:
-    if not params.weights:
-        return None
-    path = Path(params.weights)
-    if path.resolve().is_relative_to(outputs.resolve()):
+def refuse_output_as_weights(params: ModelParams, outputs: Path) -> None:
+    if params.weights and Path(params.weights).resolve().is_relative_to(outputs.resolve()):
         raise ParamsError(
-            f"model.weights: {path} is an output, which this run would replace; "
+            f"model.weights: {params.weights} is an output, which this run would replace; "
             f"copy it out of {outputs}/ and name the copy"
         )
-    if not path.is_file():
+
+
+def weights_fingerprint(params: ModelParams) -> str | None:
+    if not params.weights:
+        return None
+    if not (path := Path(params.weights)).is_file():
         raise ParamsError(f"model.weights: {path}: no such file")
     return file_digest(path)
 

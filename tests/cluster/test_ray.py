@@ -80,15 +80,13 @@ class TestOnCpus:
         assert any("gcs_server" in command for command in commands)
         assert not [command for command in commands if "dashboard/dashboard.py" in command]
 
-    def test_one_worker_gets_every_core(self):
-        (worker,) = on_workers(placement(), 1)
-        assert (worker["gpus"], worker["threads"]) == ([], joblib.cpu_count())
-
     def test_more_processes_than_cores_still_fit(self):
         cores = joblib.cpu_count()
         assert 0 < (3 * cores + 1) * Place().share(3 * cores + 1).cpus <= cores
 
-    def test_two_workers_train_resume_and_score_as_they_should(self, easy, tmp_path):
+    def test_cases_15_and_19_two_workers_train_resume_stop_and_score_as_they_should(
+        self, easy, tmp_path
+    ):
         """In one start of the workers, which takes longer than all of it."""
 
         def jobs(*names, **params):
@@ -103,9 +101,15 @@ class TestOnCpus:
             jobs("two", workers=2, sync_norm=sync, **one_step) for sync in (False, True)
         )
 
+        source = easy_dataset(tmp_path / "source", {"train": 4, "val": 5, "test": 1})
+        for number in (1, 2, 3):  # so that at each step one worker has no object of its own
+            (source / f"labels/train/train{number}.txt").write_text("")
+        sparse = ingest(source, tmp_path / "dataset")
+        impatient = make_job(sparse, tmp_path, workers=2, batch=4, epochs=200, patience=2)
+
         def work(device):
             list(stop(device))
-            for job in (learner, straight, resumed, split, synced):
+            for job in (impatient, learner, straight, resumed, split, synced):
                 list(train(job, device))
             distributed.barrier()
             for name in ("val", "train"):  # in val, one worker has no image to score
@@ -117,7 +121,9 @@ class TestOnCpus:
             (name, Validator(learner.split(name), 64, tmp_path)(learner.best_network()))
             for name in ("train", "train", "val", "val")
         ]
-        # Case 15
+        stopped = impatient.checkpoints.latest()
+        alone = Validator(impatient.split("val"), 64, tmp_path)(impatient.best_network())
+        assert len(stopped.history) < 200 and alone == (stopped.best.val_ap, stopped.best.val_ap50)
         assert resumed.checkpoints.latest().to_bytes() == straight.checkpoints.latest().to_bytes()
 
         (passes,), (whole,) = (jobs("one", accumulate=n, **one_step) for n in (2, 1))
@@ -130,18 +136,6 @@ class TestOnCpus:
         assert close(synced["statistics"], whole["statistics"])
         assert not close(split["statistics"], whole["statistics"])
 
-    def test_case_19_workers_stop_early_together_though_one_sees_no_object(self, tmp_path):
-        source = easy_dataset(tmp_path / "source", {"train": 4, "val": 5, "test": 1})
-        for number in (1, 2, 3):
-            (source / f"labels/train/train{number}.txt").write_text("")
-        dataset = ingest(source, tmp_path / "dataset")
-        job = make_job(dataset, tmp_path, workers=2, batch=4, epochs=500, patience=3)
-        epochs = [progress.epoch for progress in train_on_workers(job, Place()) if progress.epoch]
-        best = job.checkpoints.latest().best
-        assert len(epochs) < 500 and best.val_ap > 0
-        alone = Validator(job.split("val"), 64, tmp_path)(job.best_network())
-        assert alone == pytest.approx((best.val_ap, best.val_ap50), abs=1e-3)
-
     @pytest.mark.parametrize(
         ("action", "words"),
         [
@@ -152,8 +146,12 @@ class TestOnCpus:
     def test_a_failure_that_would_repeat_ends_the_run_at_once(
         self, easy, tmp_path, capsys, action, words
     ):
+        def on_every_core():
+            assert torch.get_num_threads() == joblib.cpu_count()
+            action()
+
         with pytest.raises(ModelError, match=words):
-            list(train_on_workers(doing(action, make_job(easy, tmp_path, lr=1e30)), Place()))
+            list(train_on_workers(doing(on_every_core, make_job(easy, tmp_path, lr=1e30)), Place()))
         assert "going on" not in capsys.readouterr().err
 
     def test_through_a_storage_a_job_goes_on_from_this_machines_checkpoint(
@@ -185,8 +183,10 @@ class TestOnCpus:
             cluster.launch(cluster.share(1), 1).__enter__()
 
     def test_case_24_failed_trials_are_named_and_the_rest_go_on_and_all_is_freed(
-        self, easy, tmp_path
+        self, easy, tmp_path, monkeypatch
     ):
+        monkeypatch.setattr("yoloforge.cluster.failures._FRUITLESS_STARTS", 1)
+
         def killed_once():
             if not (flag := tmp_path / "killed").exists():
                 flag.touch()

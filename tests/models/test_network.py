@@ -204,7 +204,7 @@ def test_case_32_a_model_file_stands_alone(tmp_path, fused):
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(card_module, "FORMAT", 3)
+        patch.setattr(card_module, "FORMAT", card_module.FORMAT + 1)
         save_network(Network(small_card()), tmp_path / "model.safetensors")
     with pytest.raises(ModelError, match="upgrade yoloforge"):
         load_network(tmp_path / "model.safetensors")

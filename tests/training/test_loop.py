@@ -1,8 +1,7 @@
-import shutil
 from dataclasses import replace
 
 import pytest
-from support import CPU, HEADS, PAIRINGS, audit, easy_dataset, ingest, make_job, small_card
+from support import CPU, HEADS, PAIRINGS, audit, easy_dataset, make_job, small_card
 
 from yoloforge.config import AugmentParams, LossParams
 from yoloforge.data.store import Split
@@ -22,11 +21,10 @@ def epochs_of(job, until=None, device=CPU):
 @pytest.fixture
 def eight(tmp_path):
     """Eight easy images, which are also the val split."""
-    source = easy_dataset(tmp_path / "source", {"train": 8})
-    for kind in ("images", "labels"):
-        for split in ("val", "test"):
-            shutil.copytree(source / kind / "train", source / kind / split)
-    return ingest(source, tmp_path / "dataset")
+    result = audit(easy_dataset(tmp_path / "source", {"train": 8, "val": 1, "test": 1}))
+    splits = dict.fromkeys(result.splits, result.splits["train"])  # which ingest would not allow
+    write_dataset(replace(result, splits=splits), tmp_path / "dataset")
+    return tmp_path / "dataset"
 
 
 @pytest.mark.parametrize(("head", "assigner"), PAIRINGS)

@@ -10,6 +10,7 @@ from yoloforge.fingerprints import (
     data_fingerprint,
     data_is_away,
     pretrain_fingerprint,
+    refuse_output_as_weights,
     weights_fingerprint,
 )
 from yoloforge.project import Project
@@ -32,9 +33,10 @@ STAGES = (
 def run(project: Project) -> None:
     params = project.params
     data, model, pretrain = params.data, params.model, params.pretrain
+    refuse_output_as_weights(model, project.build)
     for name, is_away, fingerprint in (
         ("data", data_is_away(data), partial(data_fingerprint, data)),
-        ("weights", _is_away(model.weights), partial(weights_fingerprint, model, project.build)),
+        ("weights", _is_away(model.weights), partial(weights_fingerprint, model)),
         ("pretrain_data", _is_away(pretrain.source), partial(pretrain_fingerprint, pretrain)),
     ):
         # A clone may have pulled what was made from a source that it lacks.
