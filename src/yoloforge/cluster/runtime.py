@@ -4,18 +4,21 @@ import logging
 import os
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
 import joblib
+import psutil
 import ray
 import torch
 from ray._private.node import Node
 from ray._private.services import find_node_ids
 
+from yoloforge import console
 from yoloforge.cluster.sweeper import swept
 from yoloforge.errors import MachineError
 
@@ -58,10 +61,8 @@ def local_ray(gpus: int | None = None) -> Iterator[None]:
             object_store_memory=OBJECT_STORE_BYTES,
             include_dashboard=False,
         )
-        try:
+        with _while_our_node_lives():
             yield
-        finally:
-            ray.shutdown()
 
 
 def reached(address: str, patience_s: float = 0) -> str:
@@ -97,13 +98,34 @@ def joined_ray(address: str) -> Iterator[None]:
         ) from None
     except (RuntimeError, ConnectionError, ray.exceptions.RayError) as error:
         raise MachineError(f"cluster.address: Ray at {address} refuses: {error}") from None
-    try:
+    with _while_our_node_lives():
         yield
-    finally:
-        ray.shutdown()
 
 
 def _start(address: str, **settings: Any) -> None:
     """Ray would print pages of a dead node's log. What matters of it reaches us as an error."""
     with without_api_server(), mock.patch("ray._private.worker.listen_error_messages"):
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **settings)
+
+
+@contextmanager
+def _while_our_node_lives() -> Iterator[None]:
+    """Without its own node a driver can do nothing, but Ray would leave it waiting for ever."""
+    ours, leaving = f"--node_id={ray.get_runtime_context().get_node_id()}", threading.Event()
+    raylets = [p for p in psutil.process_iter(["cmdline"]) if ours in (p.info["cmdline"] or ())]
+
+    def watch(raylet: psutil.Process) -> None:
+        with suppress(psutil.NoSuchProcess):
+            while raylet.status() != psutil.STATUS_ZOMBIE and not leaving.wait(1):
+                pass
+        if not leaving.is_set():
+            console.complain("Error: this machine's Ray node has died; run again to go on")
+            os._exit(1)
+
+    for raylet in raylets:
+        threading.Thread(target=watch, args=[raylet], daemon=True).start()
+    try:
+        yield
+    finally:
+        leaving.set()
+        ray.shutdown()
