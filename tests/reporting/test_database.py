@@ -1,10 +1,12 @@
 import pytest
 
 from yoloforge.errors import YoloforgeError
+from yoloforge.fingerprints import code_fingerprint
 from yoloforge.reporting import database
+from yoloforge.stages.fingerprint import STAGES
 
 
-def test_with_no_mongod_the_viewer_says_how_to_get_one(tmp_path, monkeypatch):
+def test_case_28_with_no_mongod_the_viewer_says_how_to_get_one(tmp_path, monkeypatch):
     monkeypatch.delenv("FIFTYONE_DATABASE_URI", raising=False)
     monkeypatch.setattr(database.shutil, "which", lambda *_, **__: None)
     with (
@@ -12,3 +14,11 @@ def test_with_no_mongod_the_viewer_says_how_to_get_one(tmp_path, monkeypatch):
         database.fiftyone_database(tmp_path),
     ):
         pass
+
+
+def test_case_28_no_stage_can_reach_fiftyone_or_its_database():
+    def reaches(module):
+        return {"fiftyone", "yoloforge/reporting/database.py"} & code_fingerprint(module).keys()
+
+    assert len(reaches("yoloforge.cli.servers")) == 2
+    assert [stage for stage in STAGES if reaches(f"yoloforge.stages.{stage}")] == []
