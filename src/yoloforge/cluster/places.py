@@ -91,9 +91,11 @@ class Cluster(Place):
         return partial(_on_node, self._storage, manifest, exact_version(), job, until_epoch)
 
     def collect(self, job: Job) -> Checkpoint:
-        if (theirs := self._storage.shelf(job).latest()).steps > job.checkpoints.latest().steps:
-            job.checkpoints.put(theirs)
-        return job.checkpoints.latest()
+        ours, theirs = job.checkpoints.latest(), self._storage.shelf(job).latest()
+        if theirs.steps <= ours.steps:
+            return ours
+        job.checkpoints.put(theirs)
+        return theirs
 
     def tidy(self, job: Job) -> None:
         self._storage.remove(self._storage.shelf(job).folder)

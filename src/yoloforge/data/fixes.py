@@ -47,10 +47,10 @@ class Fix(NamedTuple):
 
 
 def same_label(first: Label, second: Label) -> bool:
-    return first.name == second.name and _gap(first, second) <= _SAME_PX
+    return first.name == second.name and gap_px(first, second) <= _SAME_PX
 
 
-def _gap(first: Label, second: Label) -> float:
+def gap_px(first: Label, second: Label) -> float:
     return max(abs(a - b) for a, b in zip(first.box, second.box, strict=True))
 
 
@@ -173,7 +173,7 @@ def _change(image: Checked, was: Label | None, now: Label | None, dataset: Datas
     if was:
         if not (alike := [label for label in labels if same_label(label, was)]):
             return f"{was} is not there"
-        position = labels.index(old := min(alike, key=lambda label: _gap(label, was)))
+        position = labels.index(old := min(alike, key=lambda label: gap_px(label, was)))
         labels[position : position + 1] = [now._replace(crowd=old.crowd)] if now else []
         message = f"{old} is now {now}" if now else f"{old} is removed"
     elif not now:

@@ -7,7 +7,7 @@ import json
 
 import fiftyone as fo
 
-from yoloforge.data.fixes import HASH_DIGITS, Fix
+from yoloforge.data.fixes import HASH_DIGITS, Fix, gap_px
 from yoloforge.data.records import Label, class_name
 
 ACCEPT, DROP = "accept", "drop"
@@ -37,7 +37,7 @@ def label_of(box: fo.Detection, sample: fo.Sample) -> Label:
 
 
 def is_unmoved(label: Label, ingested: Label) -> bool:
-    return max(abs(a - b) for a, b in zip(label.box, ingested.box, strict=True)) <= _UNMOVED_PX
+    return gap_px(label, ingested) <= _UNMOVED_PX
 
 
 def is_as_ingested(label: Label | None, key: str) -> bool:
