@@ -28,8 +28,11 @@ stages:
       - ${data.source}
     params: [data, model.resolution]
     outs:
-      - build/dataset
-      - reports/audit.json
+      # These persist, or a run in a clone that lacks the source would remove what it had pulled.
+      - build/dataset:
+          persist: true
+      - reports/audit.json:
+          persist: true
 
   anchors:
     cmd: python pipeline/anchors.py
@@ -134,6 +137,7 @@ stages:
     params: [export]
     outs:
       - build/export
+      - reports/latency.json
 
   evaluate:
     cmd: python pipeline/evaluate.py
@@ -177,11 +181,13 @@ stages:
       - build/pretrain/phases.json
       - build/train/run.json
       - build/export/card.json
+      - build/export/scores.json
       - build/folds
       - reports/audit.json
       - reports/anchors.png
       - reports/training.csv
       - reports/batch.jpg
+      - reports/latency.json
       - reports/predictions
       - reports/metrics.json
       - reports/class_metrics.json

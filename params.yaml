@@ -15,7 +15,7 @@ model:
   depth: 1.0              # depth, width and compound are factors: 1 is the published model
   width: 0.25
   compound: 1.0           # depth, with the widths between blocks following it
-  resolution: 160         # the input's side in pixels: a multiple of 32, or of 64 for -w6 and up
+  resolution: 160         # the input's longer side: a multiple of 32 px, or of 64 for -w6 and up
   aux: false              # auxiliary heads, which only training pays for
   partial_aux: true       # with E-ELAN, they read one of its two groups
   anchor_free: false
@@ -95,6 +95,10 @@ train:
 
 export:
   opset: 18
+  rectangle: true         # the input has the proportions that the training images share
+  nms: false              # true gives the ONNX files one more output, of finished detections
+  int8: false             # true also writes model.int8.onnx
+  int8_max_loss: 0.01     # of val AP, past which the stage fails
 
 evaluate:
   resolutions: []         # further input sizes to score the model at

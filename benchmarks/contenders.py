@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from commands import ENVIRONMENT
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -178,8 +179,16 @@ def _train_peer(
         "splits": splits,
         "out": str(out),
     }
+    began = time.time()
+    run_peer(python, "train.py", order, out)
+    result = read_json(out / "result.json")
+    return result | {"seconds": result["ended"] - began}
+
+
+def run_peer(python: Path, script: str, order: dict, out: Path) -> None:
+    """Offline, with every core, and with its settings and log in `out`."""
     # ultralytics downloads this font, for plots that are switched off, unless it finds one.
-    (out / "Ultralytics").mkdir()
+    (out / "Ultralytics").mkdir(exist_ok=True)
     (out / "Ultralytics/Arial.ttf").touch()
     settings = {
         "HF_HUB_OFFLINE": "1",
@@ -188,10 +197,7 @@ def _train_peer(
         "YOLO_CONFIG_DIR": str(out),
         "YOLO_OFFLINE": "true",
     }
-    began = time.time()
-    run_logged([python, _HERE / "peers/train.py", json.dumps(order)], out, out / "log", settings)
-    result = read_json(out / "result.json")
-    return result | {"seconds": result["ended"] - began}
+    run_logged([python, _HERE / "peers" / script, json.dumps(order)], out, out / "log", settings)
 
 
 def _fresh(folder: Path) -> Path:
@@ -203,13 +209,12 @@ def _fresh(folder: Path) -> Path:
 def run_logged(
     command: list, folder: Path, log: Path, settings: dict[str, str] | None = None
 ) -> None:
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("MLFLOW_")}
-    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    inherited = {k: v for k, v in ENVIRONMENT.items() if not k.startswith("MLFLOW_")}
     with log.open("a") as output:
         done = subprocess.run(
             list(map(str, command)),
             cwd=folder,
-            env=inherited | path | (settings or {}),
+            env=inherited | (settings or {}),
             stdout=output,
             stderr=output,
         )

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import joblib
 import numpy as np
 import psutil
+from commands import ENVIRONMENT
 from PIL import Image, ImageDraw
 
 from yoloforge import console, scaffold
@@ -30,7 +31,6 @@ from yoloforge.data.reading import readings
 
 SIZE, BOXES, CLASSES = np.array([640, 480]), 7, 20
 COPY_EVERY, SHIFT_PX = 50, 12
-ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 
 class Cost(NamedTuple):

@@ -4,7 +4,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from commands import ENVIRONMENT
 
-ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 RAY_VICTIMS = ("worker", "node")
 DRIVER_VICTIMS = ("stage", "dvc", "ctrl-c", "everything")
 SMALL = {
@@ -138,12 +137,16 @@ def _await(run: Repro, kill: Kill) -> None:
 
 
 def differences(project: Path, reference: Path) -> list[str]:
-    """The outputs that are not the reference's, byte for byte, and any fault in the MLflow run."""
+    """The outputs that are not the reference's but for latencies, and any fault in MLflow's run."""
     from mlflow import MlflowClient
 
     def outputs(folder: Path) -> dict[Path, bytes]:
         files = [path for name in ("build", "reports") for path in (folder / name).rglob("[!.]*")]
-        return {path.relative_to(folder): path.read_bytes() for path in files if path.is_file()}
+        return {
+            path.relative_to(folder): re.sub(rb'"timed">[\d.]+', b"", path.read_bytes())
+            for path in files
+            if path.is_file() and path.name != "latency.json"
+        }
 
     def curves(folder: Path) -> list[object]:
         client = MlflowClient(f"sqlite:///{folder}/mlflow.db")

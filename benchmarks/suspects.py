@@ -8,7 +8,6 @@ listed suspect that is a planted error.
 """
 
 import argparse
-import os
 import subprocess
 import sys
 from collections import defaultdict
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from commands import ENVIRONMENT
 from pycocotools import mask
 
 from yoloforge import console, scaffold
@@ -32,7 +32,6 @@ from yoloforge.params import parse_assignments
 from yoloforge.program import run_program
 
 SHARE, FOLDS = 0.05, 4
-ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 
 class Planted(NamedTuple):

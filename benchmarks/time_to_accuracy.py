@@ -13,11 +13,11 @@ import torch
 from contenders import BATCH, PEERS, Arena, Result, install_peers, ours, peer
 from matplotlib.figure import Figure
 
-import yoloforge
 from yoloforge import console
 from yoloforge.files import digest, file_digest, read_json, write_json
 from yoloforge.program import run_program
 from yoloforge.training.devices import best_device
+from yoloforge.version import exact_version
 
 OURS = "yoloforge"
 
@@ -53,8 +53,8 @@ def main() -> None:
 
 def kept(arena: Arena, name: str, minutes: float, run: Callable[[], Result]) -> Result:
     """A run is repeated once its trainer's code or pins change, or the device does."""
-    folder = Path(__file__).with_name("peers") if name in PEERS else Path(yoloforge.__path__[0])
-    code = [file_digest(f) for f in sorted(folder.rglob("*")) if f.suffix in (".py", ".txt")]
+    theirs = [Path(__file__).with_name("peers") / file for file in ("train.py", "requirements.txt")]
+    code = list(map(file_digest, theirs)) if name in PEERS else exact_version()
     key = digest(str(arena.source), arena.peer_side, float(minutes), best_device().type, code)
     path = arena.folder / f"{name}-{key}.json"
     if path.exists():

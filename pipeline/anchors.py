@@ -1,4 +1,3 @@
-from yoloforge.stages import anchors
 from yoloforge.stages.runner import run_stage
 
-run_stage(anchors.run)
+run_stage("anchors")

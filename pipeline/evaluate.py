@@ -1,4 +1,3 @@
-from yoloforge.stages import evaluate
 from yoloforge.stages.runner import run_stage
 
-run_stage(evaluate.run)
+run_stage("evaluate")

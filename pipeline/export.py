@@ -1,4 +1,3 @@
-from yoloforge.stages import export
 from yoloforge.stages.runner import run_stage
 
-run_stage(export.run)
+run_stage("export")

@@ -5,7 +5,6 @@ from importlib.util import find_spec
 if find_spec("yoloforge") is None:
     sys.exit(f"Error: {sys.executable} has no yoloforge; activate the environment that has it")
 
-from yoloforge.stages import fingerprint
 from yoloforge.stages.runner import run_stage
 
-run_stage(fingerprint.run)
+run_stage("fingerprint")

@@ -1,4 +1,3 @@
-from yoloforge.stages import folds
 from yoloforge.stages.runner import run_stage
 
-run_stage(folds.run)
+run_stage("folds")

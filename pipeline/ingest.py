@@ -1,4 +1,3 @@
-from yoloforge.stages import ingest
 from yoloforge.stages.runner import run_stage
 
-run_stage(ingest.run)
+run_stage("ingest")

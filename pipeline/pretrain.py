@@ -1,4 +1,3 @@
-from yoloforge.stages import pretrain
 from yoloforge.stages.runner import run_stage
 
-run_stage(pretrain.run)
+run_stage("pretrain")

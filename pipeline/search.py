@@ -1,4 +1,3 @@
-from yoloforge.stages import search
 from yoloforge.stages.runner import run_stage
 
-run_stage(search.run)
+run_stage("search")

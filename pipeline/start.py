@@ -1,4 +1,3 @@
-from yoloforge.stages import start
 from yoloforge.stages.runner import run_stage
 
-run_stage(start.run)
+run_stage("start")

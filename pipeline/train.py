@@ -1,4 +1,3 @@
-from yoloforge.stages import train
 from yoloforge.stages.runner import run_stage
 
-run_stage(train.run)
+run_stage("train")

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 from contextlib import chdir, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +12,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from commands import ENVIRONMENT
 from PIL import Image, ImageDraw
 from torch import nn
 from typer.testing import CliRunner
 
 from yoloforge.cli.main import app
-from yoloforge.config import ASSIGNERS_OF, DataParams, Design, TrainParams
+from yoloforge.config import ASSIGNERS_OF, DataParams, Design, ExportParams, TrainParams
 from yoloforge.data import audit as auditing
 from yoloforge.data.store import Split
 from yoloforge.data.writing import write_dataset
@@ -33,7 +33,6 @@ from yoloforge.training.job import Job
 REPOSITORY = Path(__file__).parents[1]
 CPU = torch.device("cpu")
 COLOURS = {"red": (230, 30, 30), "green": (30, 230, 30)}
-ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 
 def require(thing, what):
@@ -239,6 +238,26 @@ def used_network(card):
         elif isinstance(module, Implicit):
             module.shift.normal_(0, 0.5), module.scale.uniform_(0.5, 1.5)
     return network.eval()
+
+
+def blotches(size, seed=0):
+    coarse = np.random.default_rng(seed).integers(0, 256, (12, 12, 3), np.uint8)
+    return Image.fromarray(coarse).resize(size)
+
+
+def export_to(folder, network, **params):
+    from yoloforge.deploy.export import export, inputs  # which takes seconds to load
+
+    samples = list(inputs(map(blotches, [(1280, 720), (333, 500), (17, 900)]), network.card))
+    files = folder / "model.safetensors", folder / "model.onnx"
+    export(network, samples, *files, ExportParams(**params))
+    return folder
+
+
+def manual_block(page, words):
+    """The first block of code on that page that holds these words."""
+    blocks = re.findall(r"(?ms)^```\w+\n(.*?)^```", (REPOSITORY / page).read_text())
+    return next(block for block in blocks if words in block)
 
 
 def repro(project, *arguments, prefix=()):

@@ -204,9 +204,10 @@ def test_a_stage_ends_when_what_started_it_has_gone(tmp_path, loading_s):
     write(tmp_path / "params.yaml", "{}")
     stage = f"""
 import pathlib, time
-from yoloforge.stages.runner import run_stage
+from yoloforge.stages import runner, start
+start.run = lambda _: (pathlib.Path("began").touch(), time.sleep(30), print("outlived"))
 time.sleep({loading_s})
-run_stage(lambda _: (pathlib.Path("began").touch(), time.sleep(30), print("outlived")))
+runner.run_stage("start")
 """
     write(tmp_path / "stage.py", stage)
     starter = f"python stage.py & until [ {loading_s} != 0 -o -e began ]; do sleep 0.1; done; true"

@@ -4,19 +4,22 @@ import pytest
 from support import easy_dataset, picture, run, write
 
 from yoloforge.config import DataParams
-from yoloforge.fingerprints import code_fingerprint, data_fingerprint, data_is_away
+from yoloforge.fingerprints import data_fingerprint, data_is_away
+from yoloforge.imports import code_fingerprint
 from yoloforge.stages.fingerprint import STAGES
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_a_fingerprint_covers_every_module_that_python_loads(stage):
-    script = (
-        f"import sys, yoloforge.stages.{stage}\n"
-        "print(*(m.__file__ for name, m in sys.modules.items() if name.startswith('yoloforge')))"
-    )
-    loaded = run(sys.executable, "-c", script).stdout.split()
-    covered = tuple(code_fingerprint(f"yoloforge.stages.{stage}"))
-    assert len(loaded) > 5 and [file for file in loaded if not file.endswith(covered)] == []
+def test_a_fingerprint_covers_every_module_that_python_loads():
+    script = """
+import importlib, sys
+for stage in sys.argv[1:]:
+    importlib.import_module(f"yoloforge.stages.{stage}")
+    print(*(sys.modules.pop(name).__file__ for name in [*sys.modules] if "yoloforge" in name))
+"""
+    lines = run(sys.executable, "-c", script, *STAGES).stdout.splitlines()
+    for stage, loaded in zip(STAGES, map(str.split, lines), strict=True):
+        covered = tuple(code_fingerprint(f"yoloforge.stages.{stage}"))
+        assert len(loaded) > 5 and [file for file in loaded if not file.endswith(covered)] == []
 
 
 @pytest.mark.parametrize(
@@ -26,7 +29,8 @@ def test_a_fingerprint_covers_every_module_that_python_loads(stage):
         ("yoloforge/training/classifier.py", {"pretrain"}),
         ("yoloforge/cluster/trials.py", {"search", "folds"}),
         ("yoloforge/data/formats/voc.py", {"ingest"}),
-        ("yoloforge/deploy/export.py", {"search", "export"}),
+        ("yoloforge/deploy/onnx_files.py", {"search", "export"}),
+        ("yoloforge/deploy/detector.py", {"export", "evaluate"}),
         ("yoloforge/reporting/report.html", {"inspect"}),
         ("yoloforge/reporting/viewer/dataset.py", set()),
         ("yoloforge/evaluation/suspects.py", {"inspect"}),

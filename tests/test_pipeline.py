@@ -4,6 +4,7 @@ import csv
 import ipaddress
 import json
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -12,6 +13,7 @@ import time
 import urllib.request
 from contextlib import contextmanager
 
+import onnx
 import psutil
 import pytest
 from killing import Repro, differences
@@ -22,6 +24,7 @@ from support import (
     REPOSITORY,
     easy_dataset,
     load,
+    manual_block,
     repro,
     require,
     run,
@@ -32,10 +35,14 @@ from support import (
 )
 
 from yoloforge import Detector
+from yoloforge.deploy.quantising import quantised
+from yoloforge.errors import ModelError
 from yoloforge.evaluation.scoring import score
+from yoloforge.project import Project
 from yoloforge.reporting.database import fiftyone_has_mongod, find_mongod
 from yoloforge.reporting.serving import free_port
 from yoloforge.scaffold import params_with
+from yoloforge.stages import export
 from yoloforge.stages.fingerprint import STAGES
 
 CLASSES = ("=1+1 (parked)", "<script>alert(1)</script>")
@@ -44,24 +51,25 @@ SETTINGS = {
     "search": "{trials: 3, epochs: 4, depth: [0.5], width: [0.125], resolution: [96]}",
     "search.others": "{train.lr: [0.014, 1e30]}",
     "train": "{epochs: 70, val_every: 5, batch: 8, workers: 2}",
+    "export": "{nms: true, int8: true, int8_max_loss: 0.1}",
     "cluster.checkpoint_seconds": "0",
 }
+OPTIONS = [f"--set={key}={value}" for key, value in SETTINGS.items()]
 
 
-def new_project(folder):
+def new_photos(folder):
     easy_dataset(folder / "photos", {"train": 24, "val": 6, "test": 6}, CLASSES)
     with Image.open(folder / "photos/images/train/train5.png") as image:  # a leak
         image.point(lambda value: 0.6 * value).save(folder / "photos/images/test/test5.png")
     shutil.copy(folder / "photos/labels/train/train5.txt", folder / "photos/labels/test/test5.txt")
-    settings = [part for key, value in SETTINGS.items() for part in ("--set", f"{key}={value}")]
-    yoloforge("init", folder, "--data", folder / "photos", *settings)
-    return folder
+    return folder / "photos"
 
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     """Its run is killed three times, and its twin's never."""
-    folder = new_project(tmp_path_factory.mktemp("first") / "project")
+    folder = tmp_path_factory.mktemp("first") / "project"
+    yoloforge("init", folder, "--data", new_photos(folder), *OPTIONS)
     saved = folder / ".yoloforge/cache/checkpoints"
 
     def strike_after_a_save(victim):
@@ -93,23 +101,98 @@ def copy(project, tmp_path):
 
 @pytest.fixture(scope="module")
 def twin(tmp_path_factory):
-    """The same project in another folder, with its network calls traced where strace is here."""
-    folder = new_project(tmp_path_factory.mktemp("second") / "another place")
+    """The same project by the README's commands, with its network calls traced by strace."""
+    (checkout := (home := tmp_path_factory.mktemp("another place")) / "checkout").mkdir()
+    data = shlex.join([str(new_photos(home / "my-detector")), *OPTIONS])
+    script = manual_block("README.md", "--data").replace("path/to/dataset", data)
     calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
-    trace = [
-        "strace",
-        "-f",
-        "--seccomp-bpf",
-        "-qq",
-        "-s",
-        "0",
-        "-e",
-        calls,
-        "-o",
-        folder.parent / "trace",
+    trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s", "0", "-e", calls, "-o", home / "trace"]
+    run(*trace * bool(shutil.which("strace")), "sh", "-ec", script, cwd=checkout)
+    return home / "my-detector"
+
+
+def test_make_run_brings_a_checkout_up_to_date(copy):
+    for name in ("Makefile", "pyproject.toml", "constraints.txt"):
+        shutil.copy(REPOSITORY / name, copy)
+    (copy / ".venv").symlink_to(sys.prefix)
+    (copy / "reports/report.html").unlink()
+    command = manual_block("README.md", "make run").splitlines()[0].partition("#")[0].split()
+    assert "dvc" in run(*command, "--old-file=install", cwd=copy).stdout
+    assert (copy / "reports/report.html").exists()
+
+
+def test_case_31_int8_keeps_its_scores_and_the_report_has_every_export(project):
+    exports, page = (
+        load(project / "build/export/scores.json")["models"],
+        project / "reports/report.html",
+    )
+    assert list(exports) == list(load(project / "reports/latency.json")["ms"])
+    assert list(exports) == ["unfused", "fused", "ONNX", "INT8"]
+    assert all(f"<code>{row['file']}</code>" in page.read_text() for row in exports.values())
+    ap = load(project / "reports/metrics.json")["val"]["ap"]
+    assert exports["ONNX"]["ap"] == pytest.approx(ap, abs=1e-6)
+    assert exports["unfused"]["ap"] == pytest.approx(ap, abs=1e-3)
+
+    file, labels = (
+        project / "build/export/model.int8.onnx",
+        load(project / "build/dataset/val.json"),
+    )
+    detector, ids = Detector.load(file), {c["name"]: c["id"] for c in labels["categories"]}
+    found = [
+        row
+        for image in labels["images"]
+        for row in detector(project / "photos" / image["file_name"], 0.001).as_coco(
+            image["id"], ids
+        )
     ]
-    repro(folder, prefix=trace if shutil.which("strace") else ())
-    return folder
+    assert score(labels, found).scores["ap"] == pytest.approx(exports["INT8"]["ap"], abs=1e-6)
+    assert exports["INT8"]["ap"] > ap - 0.1 > 0.1
+    assert len({row["score"] for row in found}) > 256  # more than eight bits could hold
+    graph = onnx.load(file).graph
+    kernels = [t for t in graph.initializer if len(t.dims) == 4 and min(t.dims[:2]) > 1]
+    assert sum(t.data_type != onnx.TensorProto.INT8 for t in kernels) == 3 < len(kernels)
+    assert [output.name for output in graph.output] == ["boxes", "scores", "detections"]
+
+
+def test_int8_that_loses_too_much_fails_the_stage(copy, monkeypatch):
+    def too_dark(graph, batches):
+        return quantised(graph, (batch / 100 for batch in batches))
+
+    monkeypatch.chdir(copy), monkeypatch.setattr("yoloforge.deploy.quantising.quantised", too_dark)
+    shutil.rmtree("build/export")
+    with pytest.raises(ModelError, match=r"INT8 loses 0\.\d+ of val AP .* export\.int8_max_loss"):
+        export.run(Project())
+    assert not list(copy.glob("build/export/*int8*"))
+
+
+def test_a_registered_model_has_its_lineage_and_gives_the_boxes_of_predict(project, tmp_path):
+    for arguments, version in ((["--int8"], 1), ([], 2), ([], 2)):
+        said = yoloforge("register", "cells@production", *arguments, cwd=project).stdout
+        assert f"is version {version} of cells" in said
+    assert "MLflow refuses" in yoloforge("register", "cells@latest", cwd=project, ok=False).stderr
+    client = runs_of(project)[0]
+    version = client.get_model_version_by_alias("cells", "production")
+    logged, source = client.get_logged_model(version.model_id), client.get_run(version.run_id).data
+    assert logged.params.items() > {**source.params, "export.nms": "True"}.items()
+    for tag in ("dataset_hash", "mlflow.source.git.commit"):
+        assert version.tags[tag] == logged.tags[tag] == source.tags[tag]
+
+    def predicted(model, **options):
+        return yoloforge("predict", model, photo, "--json", cwd=project, **options)
+
+    photo = shutil.copy(project / "photos/images/val/val1.png", tmp_path / "photo.jpg")
+    (wanted,) = json.loads(predicted("build/export/model.onnx").stdout)
+    assert json.loads(predicted("models:/cells@production").stdout) == [wanted]
+    assert "yoloforge register" in predicted("models:/cells@typo", ok=False).stderr
+    script = f"""{manual_block("docs/deploy.md", "pyfunc")}
+import json, sys, yoloforge
+assert "mlartifacts" in yoloforge.__file__ and "torch" not in sys.modules
+assert model.metadata.signature.inputs.input_names() == ["image"]
+print(json.dumps(result))
+"""
+    store = {"MLFLOW_TRACKING_URI": f"sqlite:///{project}/mlflow.db"}
+    result = json.loads(run(sys.executable, "-c", script, cwd=tmp_path, env=store).stdout)
+    assert result.items() < wanted.items() and len(result["detections"]) > 0
 
 
 def test_the_winner_is_trained_exported_and_scored(project):
@@ -261,6 +344,8 @@ def test_a_clone_without_the_source_pulls_all_that_it_needs(copy, tmp_path):
     run("dvc", "pull", cwd=clone)
     elsewhere = {"cluster": {"address": "127.0.0.1:1", "storage": str(tmp_path / "storage")}}
     write(clone / "params.yaml", params_with(elsewhere, clone / "params.yaml")[0])
+    assert "--allow-missing" in run("dvc", "repro", "ingest", cwd=clone, ok=False).stderr
+    assert (clone / "build/dataset/train.json").exists()
     assert not (clone / "photos").exists() and repro(clone, "--allow-missing") == set()
 
     write(clone / "params.yaml", params_with({"inspect.confidence": 0.5}, clone / "params.yaml")[0])
@@ -293,7 +378,7 @@ def test_case_26_code_changes_are_seen_and_false_ones_are_not(copy, tmp_path, ch
         run(sys.executable, "-m", "compileall", "-q", package, copy / "pipeline")
     run("dvc", "repro", "fingerprint", cwd=copy, env=env)
     training = {"search", "train", "folds"}
-    assert stale(copy) == {"loss": training, "library": training | {"export"}}.get(change, set())
+    assert stale(copy) == (set() if change == "import" else training)
 
 
 def test_adopting_the_winner_keeps_its_weights_and_its_run_without_training(copy):

@@ -247,15 +247,14 @@ class TrainParams:
                 "make train.batch a multiple of train.workers times train.accumulate"
             )
 
-    @property
-    def alone(self) -> Self:
-        """For a trial, which has one device and runs for as long as it is told."""
-        return replace(self, workers=1, sync_norm=False, patience=None)
-
 
 @dataclass(frozen=True, kw_only=True)
 class ExportParams:
     opset: int = _bounded(18, ge=18, le=22)
+    rectangle: bool = True
+    nms: bool = False
+    int8: bool = False
+    int8_max_loss: float = _bounded(0.01, ge=0, le=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -307,3 +306,13 @@ class Params:
     evaluate: EvaluateParams = EvaluateParams()
     inspect: InspectParams = InspectParams()
     cluster: ClusterParams = ClusterParams()
+
+    def as_trial(self, **train: Any) -> Self:
+        """A trial has one device, and runs for as long as it is told."""
+        alone = replace(self.train, workers=1, sync_norm=False, patience=None, **train)
+        return replace(self, train=alone)
+
+    def without_pretraining(self) -> Self:
+        """Only weights that the model brings can then be frozen."""
+        frozen = self.train.freeze if self.model.brings_weights else ()
+        return replace(self, pretrain=PretrainParams(), train=replace(self.train, freeze=frozen))

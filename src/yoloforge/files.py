@@ -6,10 +6,11 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain, repeat
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from yoloforge.errors import MachineError
 
@@ -45,6 +46,17 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def write_json(path: Path, document: object, indent: int | None = 2) -> None:
     write_bytes(path, json.dumps(document, indent=indent, allow_nan=False).encode() + b"\n")
+
+
+@contextmanager
+def json_list(file: IO[str]) -> Iterator[Callable[[object], object]]:
+    """Yields a function that adds to the list. It is closed however the block ends."""
+    separators = chain([""], repeat(",\n"))
+    file.write("[")
+    try:
+        yield lambda entry: file.write(next(separators) + json.dumps(entry, allow_nan=False))
+    finally:
+        file.write("]\n")
 
 
 def read_json(path: Path) -> Any:

@@ -1,10 +1,5 @@
-"""Hashes of what DVC cannot see: the code that a module imports, and files outside a dependency."""
+"""Hashes of the inputs that DVC cannot see: files outside a dependency, or that may be null."""
 
-import ast
-import sys
-from collections.abc import Iterator
-from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 from yoloforge.config import DataParams, ModelParams, PretrainParams
@@ -14,64 +9,6 @@ from yoloforge.data.folder import Folder
 from yoloforge.data.reading import readings
 from yoloforge.errors import ParamsError
 from yoloforge.files import digest, file_digest
-
-_PACKAGE = Path(__file__).parent
-_BYSTANDERS = {"filelock", "mlflow", "pydantic", "rich"}
-"""These record, check and show. An upgrade of one changes no output, so it reruns nothing."""
-
-
-def code_fingerprint(module: str) -> dict[str, str]:
-    """A hash of each of our files that `module` can reach, and the version of each library."""
-    fingerprint: dict[str, str] = {}
-    seen, pending = set(), [module]
-    while pending:
-        name = pending.pop()
-        top, *inner = name.split(".")
-        if name in seen or top in sys.stdlib_module_names or top in _BYSTANDERS:
-            continue
-        seen.add(name)
-        if top != _PACKAGE.name:
-            fingerprint |= _library_versions(top)
-            continue
-        if inner:
-            pending.append(name.rpartition(".")[0])  # importing a module runs its package too
-        path = _PACKAGE.joinpath(*inner)
-        source = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
-        if source.name in _names_in(source.parent):  # else it names something inside a module
-            for file in source.parent.glob(f"{source.stem}.*"):  # report.py owns report.html
-                fingerprint[file.relative_to(_PACKAGE.parent).as_posix()] = file_digest(file)
-            pending += _imports(source)
-    return dict(sorted(fingerprint.items()))
-
-
-def _names_in(folder: Path) -> set[str]:
-    """In their true letter case, even where the file system ignores it."""
-    return {path.name for path in folder.glob("*.py")}
-
-
-@cache
-def _imports(source: Path) -> list[str]:
-    def walk(node: ast.AST) -> Iterator[str]:
-        match node:
-            case ast.Import(names):
-                yield from (alias.name for alias in names)
-            case ast.ImportFrom(module, names):
-                yield from (f"{module}.{alias.name}" for alias in names)
-            case ast.If(test=ast.Name("TYPE_CHECKING")):
-                pass
-            case _:
-                for child in ast.iter_child_nodes(node):
-                    yield from walk(child)
-
-    return list(walk(ast.parse(source.read_bytes())))
-
-
-@cache
-def _library_versions(top_module: str) -> dict[str, str]:
-    return {name: metadata.version(name) for name in _distributions().get(top_module, [])}
-
-
-_distributions = cache(metadata.packages_distributions)
 
 
 def data_is_away(params: DataParams) -> bool:

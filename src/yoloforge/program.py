@@ -1,16 +1,21 @@
 """How a command or a stage runs as a program."""
 
 import gc
+import os
 import sys
+import threading
+import time
 from collections.abc import Callable
 
 from yoloforge import console
 from yoloforge.errors import YoloforgeError
 
+_WATCH_S = 0.5
+
 
 def run_program(work: Callable[[], object]) -> None:
     """Ends with a message, not a traceback, on a failure that the user can mend."""
-    gc.set_threshold(100_000)  # labels are millions of small objects, with no cycles to find
+    gc.set_threshold(100_000)  # labels and PyTorch are millions of objects, and no garbage
     try:
         work()
     except (YoloforgeError, OSError) as error:
@@ -21,3 +26,16 @@ def run_program(work: Callable[[], object]) -> None:
         sys.exit(130)
     finally:
         gc.freeze()  # or Python takes a second to collect PyTorch's objects before it exits
+
+
+def end_when(has_come: Callable[[], object], complaint: str = "") -> None:
+    """From a thread, and at once: a library might catch a signal, and all work survives a kill."""
+
+    def watch() -> None:
+        while not has_come():
+            time.sleep(_WATCH_S)
+        if complaint:
+            console.complain(f"Error: {complaint}")
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

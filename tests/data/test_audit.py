@@ -170,7 +170,7 @@ def test_deep_images_are_scaled_not_clipped(kind, white):
 
 @pytest.mark.parametrize("size", [(1280, 720), (333, 500), (17, 900), (1, 3000), (20, 10)])
 def test_letterboxing_maps_boxes_there_and_back(size):
-    frame, whole = Letterbox(size, 96), np.array([[0, 0, *size]], np.float32)
+    frame, whole = Letterbox.square(size, 96), np.array([[0, 0, *size]], np.float32)
     assert (
         bright_box(Image.fromarray(frame.pixels(Image.new("RGB", size, "white")))) == frame.window
     )

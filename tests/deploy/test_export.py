@@ -1,50 +1,35 @@
 import json
-import sys
+import re
+from dataclasses import replace
+from types import SimpleNamespace
 
-import cv2
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file
-from support import REPOSITORY, picture, run, small_card, used_network
+from support import REPOSITORY, blotches, export_to, manual_block, small_card, used_network
 
 from yoloforge import Detector
 from yoloforge.data.images import Letterbox
-from yoloforge.deploy.export import export
+from yoloforge.deploy.export import extent_for
+from yoloforge.deploy.onnx_files import save_onnx
 from yoloforge.deploy.runtimes import as_input, load_runtime
 from yoloforge.errors import ModelError
 from yoloforge.evaluation.detections import select
+from yoloforge.models.card import Card
 from yoloforge.models.head import Implicit
 from yoloforge.models.network import Decoded
 
 SIZES = [(1280, 720), (333, 500), (17, 900)]
 FILES = ["model.safetensors", "model.onnx"]
-
-
-def blotches(size, seed=0):
-    coarse = np.random.default_rng(seed).integers(0, 256, (12, 12, 3), np.uint8)
-    return Image.fromarray(coarse).resize(size)
-
-
-@pytest.fixture(scope="module")
-def network():
-    return used_network(small_card(3, "yolov7", aux=True, resolution=96))
-
-
-@pytest.fixture(scope="module")
-def exported(network, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("export")
-    export(
-        network, [blotches(size) for size in SIZES], *(folder / name for name in FILES), opset=18
-    )
-    return folder
+INPUT = (96, 64)
 
 
 @pytest.mark.parametrize("file", FILES)
 def test_case_30_exports_detect_what_the_trained_model_does(network, exported, file):
-    frames = [Letterbox(size, 96) for size in SIZES]
+    frames = [Letterbox(size, INPUT) for size in SIZES]
     batch = as_input(np.stack([frame.pixels(blotches(frame.size)) for frame in frames]))
     with torch.no_grad():
         trained = [output.numpy() for output in Decoded(network)(torch.from_numpy(batch))]
@@ -63,12 +48,12 @@ def test_case_30_exports_detect_what_the_trained_model_does(network, exported, f
 
 def test_case_37_detections_are_bounded_by_count_alone(exported):
     runtime, card = load_runtime(exported / "model.onnx")
-    frame = Letterbox((96, 96), 96)
+    frame, card = Letterbox((96, 96), INPUT), replace(card, max_detections=100)
     images = as_input(np.stack([frame.pixels(blotches((96, 96), seed)) for seed in range(32)]))
     for image, boxes, scores in zip(images, *runtime(images), strict=True):
         alone = select(*(output[0] for output in runtime(image[None])), frame, card, 0.001)
         in_batch = select(boxes, scores, frame, card, 0.001)
-        assert len(alone) == len(in_batch) == card.max_detections
+        assert len(alone) == len(in_batch) == 100
         assert np.allclose(alone.scores, in_batch.scores, atol=1e-6)
 
 
@@ -80,7 +65,7 @@ def test_the_files_hold_the_deployed_model_and_nothing_else(network, exported):
     shape = [
         side.dim_param or side.dim_value for side in model.graph.input[0].type.tensor_type.shape.dim
     ]
-    assert shape == ["batch", 3, 96, 96]
+    assert shape == ["batch", 3, 64, 96]
     assert "BatchNormalization" not in {node.op_type for node in model.graph.node}
     assert str(REPOSITORY).encode() not in (exported / "model.onnx").read_bytes()
     assert Detector.load(exported / "model.onnx").card == network.fused().card
@@ -89,34 +74,8 @@ def test_the_files_hold_the_deployed_model_and_nothing_else(network, exported):
 def test_drift_fails_the_export(tmp_path, monkeypatch):
     monkeypatch.setattr(Implicit, "folded", lambda self: self.conv)  # forgets the vectors
     with pytest.raises(ModelError, match="drifts from the trained model"):
-        export(
-            used_network(small_card()),
-            [blotches((64, 64))],
-            *(tmp_path / f for f in FILES),
-            opset=22,
-        )
+        export_to(tmp_path, used_network(small_card()), opset=22)
     assert not list(tmp_path.iterdir())
-
-
-def test_a_path_an_image_and_an_array_give_the_same(exported, tmp_path):
-    """Case 1: the file is stored on its side, and is detected in as displayed."""
-    upright, exif = blotches((100, 200)), Image.Exif()
-    exif[0x0112] = 6
-    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.png", exif=exif)
-    detector = Detector.load(str(exported / "model.onnx"))
-    wanted = list(detector(upright, 0.001))
-    with Image.open(tmp_path / "a.png") as opened:
-        for image in (tmp_path / "a.png", str(tmp_path / "a.png"), opened, np.asarray(upright)):
-            assert list(detector(image, 0.001)) == wanted
-    with pytest.raises(ValueError, match="uint8"):
-        detector(np.zeros((3, 64, 64)))
-
-
-def test_an_onnx_model_runs_without_pytorch(exported):
-    script = (
-        "import sys, yoloforge; yoloforge.Detector.load(sys.argv[1]); print('torch' in sys.modules)"
-    )
-    assert run(sys.executable, "-c", script, exported / "model.onnx").stdout == "False\n"
 
 
 @pytest.mark.parametrize("name", [*FILES, "model.pt"])
@@ -124,37 +83,6 @@ def test_a_file_that_is_no_model_is_named(tmp_path, name):
     (tmp_path / name).write_text("not a model")
     with pytest.raises(ModelError, match=name):
         Detector.load(tmp_path / name)
-
-
-def test_predict_reads_folders_and_videos_and_goes_on_past_a_bad_file(exported, tmp_path):
-    source, out = tmp_path / "in", tmp_path / "out"
-    picture(source / "a.jpg"), picture(source / "a.png"), picture(source / "deep/b.JPG", (30, 50))
-    (source / "broken.jpg").write_text("no image")
-    video = cv2.VideoWriter(str(source / "clip.mp4"), cv2.VideoWriter.fourcc(*"mp4v"), 5, (64, 32))
-    for seed in range(3):
-        video.write(np.asarray(blotches((64, 32), seed)))
-    video.release()
-
-    command = "yoloforge", "predict", exported / "model.onnx", source, "--confidence", 0.001
-    done = run(*command, "--out", out, "--json", ok=False)
-    assert "broken.jpg: not an image" in done.stderr and "Traceback" not in done.stderr
-    results = json.loads(done.stdout)
-    assert [(r["width"], r.get("frame")) for r in results] == [
-        (64, None),
-        (64, None),
-        (64, 0),
-        (64, 1),
-        (64, 2),
-        (30, None),
-    ]
-    wanted = Detector.load(exported / "model.onnx")(source / "a.jpg", 0.001)
-    assert results[0]["detections"] == [
-        {"label": n, "score": s, "box": list(b)} for b, s, n in wanted
-    ]
-    assert len(list(out.rglob("*.jpg"))) == 3
-    assert cv2.VideoCapture(str(out / "clip.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 3
-    for folder in (source, source / "deep", picture(tmp_path / "album/a.jpg").parent):
-        assert "overwrite" in run(*command, "--out", folder, ok=False).stderr
 
 
 @pytest.mark.parametrize(
@@ -167,10 +95,12 @@ def test_predict_reads_folders_and_videos_and_goes_on_past_a_bad_file(exported, 
     ids=lambda changes: next(iter(changes.values())),
 )
 def test_every_kind_of_model_exports(tmp_path, changes):
-    network = used_network(small_card(resolution=128, aux=True, **changes))
-    images = [blotches(size) for size in SIZES]
-    export(network, images, *(tmp_path / name for name in FILES), opset=18)
-    ours, theirs = (Detector.load(tmp_path / name)(images[0], 0.0001) for name in FILES)
+    card = small_card(resolution=128, aux=True, **changes)
+    export_to(tmp_path, used_network(replace(card, extent=extent_for(card, photos([(900, 2000)])))))
+    assert Detector.load(tmp_path / FILES[1]).card.input_size[0] == (
+        128 if card.darknet_reorg else 64
+    )
+    ours, theirs = (Detector.load(tmp_path / name)(blotches(SIZES[1]), 0.0001) for name in FILES)
     assert len(ours) > 0 and ours.scores[:5] == pytest.approx(theirs.scores[:5], abs=1e-3)
 
 
@@ -179,7 +109,87 @@ def test_only_the_safetensors_file_runs_at_another_size(exported):
     assert (
         card.resolution == 160 and card.anchors == load_runtime(exported / "model.onnx")[1].anchors
     )
-    assert runtime(np.zeros((1, 3, 160, 160), np.float32))[0].shape == (1, 3 * (400 + 100 + 25), 4)
+    assert runtime(np.zeros((1, 3, 96, 160), np.float32))[0].shape == (1, 3 * (240 + 60 + 15), 4)
     for file, side, message in ((FILES[1], 160, "96 px only"), (FILES[0], 100, "multiples of 32")):
         with pytest.raises(ModelError, match=message):
             Detector.load(exported / file, resolution=side)
+
+
+def photos(sizes):
+    return type("Photos", (SimpleNamespace,), {"__len__": lambda _: len(sizes)})(
+        size=sizes.__getitem__
+    )
+
+
+@pytest.mark.parametrize(
+    ("sizes", "input_size"),
+    [
+        ([(1920, 1080), (1280, 720)], (640, 384)),
+        ([(1080, 1920)], (384, 640)),
+        ([(1920, 1080), (640, 480)], (640, 480)),
+        ([(1920, 1080), (1080, 1920)], (640, 640)),
+        ([(1920, 1080)] * 99 + [(1080, 1920)], (640, 384)),
+        ([(9000, 3)], (640, 32)),
+    ],
+)
+def test_the_input_is_the_least_rectangle_that_holds_the_images(sizes, input_size):
+    card = small_card(resolution=640)
+    assert replace(card, extent=extent_for(card, photos(sizes))).input_size == input_size
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_image_fits_any_input_and_its_boxes_come_back(seed):
+    rng = np.random.default_rng(seed)
+    size, room = (
+        tuple(rng.integers(1, 3000, 2).tolist()),
+        tuple((32 * rng.integers(1, 20, 2)).tolist()),
+    )
+    frame, whole = Letterbox(size, room), np.array([[0, 0, *size]], np.float32)
+    left, top, right, bottom = frame.window
+    assert min(left, top) == 0 and right <= room[0] and bottom <= room[1]
+    assert room[0] == right - left or room[1] == bottom - top
+    assert frame.to_original(frame.to_input(whole)) == pytest.approx(whole, abs=0.01)
+
+
+def test_a_model_of_format_3_opens_as_a_square():
+    card = json.loads(small_card().to_metadata()["yoloforge"]) | {"format": 3}
+    del card["extent"]
+    assert Card.from_metadata({"yoloforge": json.dumps(card)}, None).input_size == (64, 64)
+
+
+@pytest.mark.parametrize(("share", "most"), [(0.97, 300), (0.5, 20), (None, 300)])
+def test_the_graph_suppresses_as_the_predictor_does(exported, tmp_path, share, most):
+    """With a threshold that some of the scores reach, that too many do, and that none does."""
+    runtime, card = load_runtime(exported / "model.onnx")
+    images = as_input(np.stack([blotches(INPUT, seed) for seed in range(3)]))
+    boxes, scores = runtime(images)
+    confidence = float(np.quantile(scores, share, method="higher")) if share else 1.0
+    card = replace(card, confidence=confidence, max_detections=most)
+    save_onnx(onnx.load(exported / "model.onnx"), card, path := tmp_path / "nms.onnx", nms=True)
+    onnx.checker.check_model(path, full_check=True)
+    (found,) = onnxruntime.InferenceSession(path).run(["detections"], {"images": images})
+    assert found.shape == (3, most, 6) and found.any() == bool(share)
+    for rows, *outputs in zip(found, boxes, scores, strict=True):
+        wanted = select(*outputs, Letterbox(INPUT, INPUT), card, confidence)
+        rows[:, :4] = rows[:, :4].clip(0, INPUT * 2)
+        table = np.column_stack([wanted.boxes, wanted.scores, wanted.classes])
+        assert sorted(rows[: len(table)].tolist()) == sorted(table.tolist())
+        assert not rows[len(table) :].any()
+
+
+@pytest.mark.parametrize("size", SIZES[:2])
+def test_the_manuals_lines_use_the_file_by_itself(exported, tmp_path, monkeypatch, size):
+    monkeypatch.chdir(tmp_path)
+    blotches(size).save("photo.jpg")
+    plain = Detector.load(exported / "model.onnx")
+    card = replace(plain.card, confidence=float(plain("photo.jpg", 0.001).scores[9]))
+    save_onnx(onnx.load(exported / "model.onnx"), card, "model.onnx", nms=True)
+    lines, printed = manual_block("docs/deploy.md", "InferenceSession"), []
+    assert not re.search("yoloforge|torch", lines)
+    exec(lines, {"print": lambda *values: printed.append(values)})
+    printed = [row for row in printed if (row[2][2:] > row[2][:2]).all()]
+    wanted = Detector.load("model.onnx")("photo.jpg")
+    assert len(wanted) >= 10 and sorted(row[0] for row in printed) == sorted(wanted.labels)
+    assert np.sort([row[2] for row in printed], 0) == pytest.approx(
+        np.sort(wanted.boxes, 0), abs=0.01
+    )

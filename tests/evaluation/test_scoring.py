@@ -125,7 +125,7 @@ def test_suppression_agrees_with_a_plain_loop(seed):
             k != other_k or iou(boxes[slot], boxes[other]) <= NMS_IOU for other, other_k in kept
         ):
             kept.append((slot, k))
-    detections = select(boxes, scores, Letterbox((64, 64), 64), small_card(), 0.3)
+    detections = select(boxes, scores, Letterbox.square((64, 64), 64), small_card(), 0.3)
     assert np.array_equal(detections.boxes, boxes[[slot for slot, _ in kept]])
     assert detections.labels == [f"class {k}" for _, k in kept]
 

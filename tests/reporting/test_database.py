@@ -1,7 +1,7 @@
 import pytest
 
 from yoloforge.errors import YoloforgeError
-from yoloforge.fingerprints import code_fingerprint
+from yoloforge.imports import code_fingerprint
 from yoloforge.reporting import database
 from yoloforge.stages.fingerprint import STAGES
 

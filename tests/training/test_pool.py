@@ -21,7 +21,9 @@ from yoloforge.training.pool import Feed
 )
 def test_the_pool_holds_what_each_step_draws(easy, tmp_path, batch, rank, ranks, first):
     job, split = make_job(easy, tmp_path, batch=batch, workers=ranks), Split(easy, "train")
-    squares = np.stack([Letterbox(split.size(i), 64).pixels(split.image(i)) for i in range(16)])
+    squares = np.stack(
+        [Letterbox.square(split.size(i), 64).pixels(split.image(i)) for i in range(16)]
+    )
     feed = Feed(job.decoded("train"), job.sampler, rank, CPU)
     for step, draw in zip(range(first, first + 40), feed.draws(first), strict=False):
         assert torch.equal(draw.images, job.sampler.draw(step, rank).images)

@@ -21,6 +21,8 @@ from yoloforge.training.mirrors import mirrored_pair
         ("eye_L", "eye_R"),
         ("LKnee", "RKnee"),
         ("L1", "R1"),
+        ("lwrist", "rwrist"),
+        ("lankle", "rankle"),
         ("12_turn_left", "13_right_turn"),
         ("left lower lobe", "right upper lobe"),
         ("door_fl", "door_fr"),

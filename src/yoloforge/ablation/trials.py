@@ -10,7 +10,7 @@ from yoloforge.cluster.trials import run_round
 from yoloforge.data.store import Split
 from yoloforge.errors import ModelError, ParamsError, YoloforgeError, listing
 from yoloforge.files import digest
-from yoloforge.fingerprints import code_fingerprint
+from yoloforge.imports import code_fingerprint
 from yoloforge.project import Project
 from yoloforge.training.classifier import ClassifierJob
 from yoloforge.training.job import Job
@@ -52,8 +52,7 @@ def _trials(project: Project, plan: Plan) -> list[_Trial]:
     jobs = JobMaker(project, code)
 
     def trial(variant: Variant, seed: int) -> _Trial:
-        alone = replace(variant.params.train.alone, val_every=variant.params.train.epochs)
-        params = replace(variant.params, seed=seed, train=alone)
+        params = replace(variant.params, seed=seed).as_trial(val_every=variant.params.train.epochs)
         job, classifier = jobs.job(params), None
         if params.pretrain.epochs:
             classifier = ClassifierJob.of(project, params, job.start, code)

@@ -4,10 +4,10 @@ import tempfile
 from pathlib import Path
 
 from yoloforge import console
+from yoloforge.cli.predict import load
 from yoloforge.config import DataParams
 from yoloforge.data.audit import audit_for_scoring
 from yoloforge.data.writing import coco_labels, write_dataset
-from yoloforge.deploy.detector import Detector
 from yoloforge.errors import YoloforgeError
 from yoloforge.files import write_json
 from yoloforge.project import Results
@@ -16,7 +16,7 @@ from yoloforge.stages import evaluate as scoring
 from yoloforge.stages import ingest, inspect
 
 
-def evaluate(model: Path, data: DataParams, out: Path, as_json: bool) -> None:
+def evaluate(model: str, data: DataParams, out: Path, as_json: bool) -> None:
     """Every image of the dataset counts as test."""
     labels = out / "labels.json"
     if out.resolve().is_relative_to(Path(data.source).resolve()):
@@ -24,7 +24,7 @@ def evaluate(model: Path, data: DataParams, out: Path, as_json: bool) -> None:
     is_ours = labels.exists() and b'"yoloforge_format"' in labels.read_bytes()
     if out.exists() and any(out.iterdir()) and not is_ours:
         raise YoloforgeError(f"--out {out} has files that it could overwrite; use a new folder")
-    detector = Detector.load(model)
+    detector = load(model)
     card = detector.card
     dataset = audit_for_scoring(data, card.classes).at(card.resolution)
     with tempfile.TemporaryDirectory() as shards:

@@ -82,7 +82,8 @@ def init(
     if data and (data.is_dir() or is_archive(data)) and not Path(place).is_absolute():
         notes.append(f"To version the dataset or queue experiments: dvc add {shlex.quote(place)}")
     console.say("\n".join([*notes, f"Made {folder}, with its settings in params.yaml. Next:"]))
-    console.say(f"  cd {shlex.quote(str(folder))} && dvc repro")
+    move = "" if folder.samefile(".") else f"cd {shlex.quote(str(folder))} && "
+    console.say(f"  {move}dvc repro")
 
 
 def _choose(

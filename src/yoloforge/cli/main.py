@@ -30,6 +30,9 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="A setting of params.yaml. Values are YAML."),
 ]
+Model = Annotated[
+    str, typer.Argument(help="An .onnx or .safetensors file, or models:/NAME@ALIAS in MLflow.")
+]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to serve on, on loopback.")]
 
 
@@ -127,14 +130,14 @@ def ablate(file: Annotated[Path, typer.Argument(help="YAML that names the varian
 @app.command()
 def score(labels: Path, detections: Path, as_json: AsJson = False) -> None:
     """Score any model's COCO results against COCO labels, and give its errors' causes."""
-    from yoloforge.cli import results
+    from yoloforge.cli import score
 
-    results.score_files(labels, detections, as_json)
+    score.score_files(labels, detections, as_json)
 
 
 @app.command()
 def evaluate(
-    model: Annotated[Path, typer.Argument(help="model.onnx or model.safetensors.")],
+    model: Model,
     path: Annotated[Path, typer.Argument(help="The dataset's folder, zip archive or label file.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the report and its files.")] = Path(
         "evaluation"
@@ -169,7 +172,7 @@ def compare(
 
 @app.command()
 def predict(
-    model: Annotated[Path, typer.Argument(help="model.onnx or model.safetensors.")],
+    model: Model,
     sources: Annotated[list[Path], typer.Argument(help="Images, folders and videos.")],
     confidence: Annotated[
         float | None,
@@ -181,12 +184,27 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write drawn copies and detections.json.")
     ] = None,
+    labels: Annotated[
+        Literal["coco", "yolo"] | None,
+        typer.Option(case_sensitive=False, help="Make DIR a dataset that the model has labelled."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Detect objects with an exported model."""
-    from yoloforge.cli import results
+    from yoloforge.cli import predict
 
-    results.predict(model, sources, confidence, resolution, out, as_json)
+    predict.predict(predict.load(model, resolution), sources, confidence, out, labels, as_json)
+
+
+@app.command()
+def register(
+    name: Annotated[str, typer.Argument(metavar="NAME[@ALIAS]", help="As in cells@production.")],
+    int8: Annotated[bool, typer.Option("--int8", help="The INT8 export.")] = False,
+) -> None:
+    """Put this project's exported model in MLflow's registry."""
+    from yoloforge.cli import register
+
+    register.register(name, int8)
 
 
 @app.command()

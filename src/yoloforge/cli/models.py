@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from yoloforge import console
-from yoloforge.config import ExportParams, ModelName
+from yoloforge.config import ModelName
 from yoloforge.conflicts import size_faults
 from yoloforge.data.tree import as_text
 from yoloforge.errors import ModelError, ParamsError, few
@@ -70,10 +70,10 @@ def import_weights(
 
     network = require_detector(replace(weights, card=card), source)
     if out.suffix.lower() == ".onnx":
-        from yoloforge.deploy.export import write_onnx  # which takes seconds to load
+        from yoloforge.deploy.onnx_files import graph_of, save_onnx  # which takes seconds to load
 
         with replacing(out) as draft:
-            write_onnx(network.fused(), draft, ExportParams.opset)
+            save_onnx(graph_of(fused := network.fused()), fused.card, draft)
     else:
         save_network(network, out)
 

@@ -86,13 +86,13 @@ class Cluster(Place):
 
     def work(self, job: Job, until_epoch: int | None = None) -> Work:
         manifest, shelf = self._storage.send(job), self._storage.shelf(job)
-        if (ours := job.checkpoints.latest()).steps > shelf.latest().steps:
-            shelf.put(ours)
+        if job.checkpoints.saved_steps() > shelf.saved_steps():
+            shelf.put(job.checkpoints.latest())
         return partial(_on_node, self._storage, manifest, exact_version(), job, until_epoch)
 
     def collect(self, job: Job) -> Checkpoint:
-        ours, theirs = job.checkpoints.latest(), self._storage.shelf(job).latest()
-        if theirs.steps <= ours.steps:
+        ours, shelf = job.checkpoints.latest(), self._storage.shelf(job)
+        if shelf.saved_steps() <= ours.steps or (theirs := shelf.latest()).steps <= ours.steps:
             return ours
         job.checkpoints.put(theirs)
         return theirs

@@ -18,9 +18,9 @@ import torch
 from ray._private.node import Node
 from ray._private.services import find_node_ids
 
-from yoloforge import console
 from yoloforge.cluster.sweeper import swept
 from yoloforge.errors import MachineError
+from yoloforge.program import end_when
 
 _SETTINGS = {
     "MALLOC_ARENA_MAX": "1",  # workers train in a thread, and `devices.prepare` tunes the main heap
@@ -114,16 +114,13 @@ def _while_our_node_lives() -> Iterator[None]:
     ours, leaving = f"--node_id={ray.get_runtime_context().get_node_id()}", threading.Event()
     raylets = [p for p in psutil.process_iter(["cmdline"]) if ours in (p.info["cmdline"] or ())]
 
-    def watch(raylet: psutil.Process) -> None:
+    def has_died() -> bool:
         with suppress(psutil.NoSuchProcess):
-            while raylet.status() != psutil.STATUS_ZOMBIE and not leaving.wait(1):
-                pass
-        if not leaving.is_set():
-            console.complain("Error: this machine's Ray node has died; run again to go on")
-            os._exit(1)
+            if all(raylet.status() != psutil.STATUS_ZOMBIE for raylet in raylets):
+                return False
+        return not leaving.is_set()
 
-    for raylet in raylets:
-        threading.Thread(target=watch, args=[raylet], daemon=True).start()
+    end_when(has_died, "this machine's Ray node has died; run again to go on")
     try:
         yield
     finally:

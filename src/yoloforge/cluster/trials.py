@@ -51,9 +51,9 @@ def run_round(
 
 
 def _alone(place: Place, job: Job, until_epoch: int | None, share: Share) -> BaseException | None:
-    restarts = failures.Restarts(job.checkpoints.latest().steps)
+    restarts = failures.Restarts(job.checkpoints.saved_steps())
     while failed := _run(place, [job], until_epoch, share):
-        if restarts.is_hopeless(error := failed[0][1], job.checkpoints.latest().steps):
+        if restarts.is_hopeless(error := failed[0][1], job.checkpoints.saved_steps()):
             return error
     return None
 

@@ -1,14 +1,13 @@
 """Work on many images, on all cores."""
 
 import os
-import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import joblib
 
 from yoloforge import console
+from yoloforge.program import end_when
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -38,10 +37,4 @@ def on_all_cores(
 
 def _end_with(parent: int) -> None:
     """Or the processes of a program that is killed would wait for work for five minutes."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+    end_when(lambda: os.getppid() != parent)

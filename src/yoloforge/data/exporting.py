@@ -1,12 +1,14 @@
 """An ingested dataset, mended and fixed, as a COCO or YOLO folder for other tools."""
 
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from yoloforge import console
+from yoloforge.data.records import Box, Size
 from yoloforge.data.store import Split
-from yoloforge.data.tree import folded
+from yoloforge.data.tree import Names
 from yoloforge.files import write_json
 
 LabelFormat = Literal["coco", "yolo"]
@@ -25,25 +27,31 @@ def export_dataset(splits: list[Split], label_format: LabelFormat, folder: Path)
         else:
             _write_yolo(split, names, classes, folder / "labels" / split.name)
     if label_format == "yolo":
-        lines = [f"{split.name}: images/{split.name}\n" for split in splits]
-        lines += ["names:\n"]
-        lines += [
-            f"  {n}: {json.dumps(name, ensure_ascii=False)}\n" for n, name in enumerate(classes)
-        ]
-        (folder / "data.yaml").write_text("".join(lines), "utf-8")
+        write_yolo_yaml(folder, {s.name: f"images/{s.name}" for s in splits}, classes)
+
+
+def write_yolo_yaml(
+    folder: Path, splits: Mapping[str, str], classes: Sequence[str], note: str = ""
+) -> None:
+    lines = [f"# {note}"] if note else []
+    lines += [*(f"{split}: {images}" for split, images in splits.items()), "names:"]
+    lines += [f"  {n}: {json.dumps(name, ensure_ascii=False)}" for n, name in enumerate(classes)]
+    (folder / "data.yaml").write_text("\n".join(lines) + "\n", "utf-8")
+
+
+def yolo_row(class_number: int, box: Box, size: Size) -> str:
+    (x1, y1, x2, y2), (width, height) = box, size
+    shares = (x1 + x2) / 2 / width, (y1 + y2) / 2 / height, (x2 - x1) / width, (y2 - y1) / height
+    return f"{class_number} {' '.join(f'{share:.8f}' for share in shares)}\n"
 
 
 def _names(split: Split) -> list[str]:
     """Without their folders, and with a number where two would share a label file."""
-    names, taken = [], set()
-    for index, image in enumerate(split.images):
-        path = PurePosixPath(image["file_name"])
-        stem = path.stem
-        while folded(stem) in taken:
-            stem = f"{stem}_{index}"
-        taken.add(folded(stem))
-        names.append(stem + (".png" if path.suffix.lower() == ".json" else path.suffix))
-    return names
+    names, paths = Names(), (PurePosixPath(image["file_name"]) for image in split.images)
+    return [
+        names.unique(path.stem) + (".png" if path.suffix.lower() == ".json" else path.suffix)
+        for path in paths
+    ]
 
 
 def _write_coco(split: Split, names: list[str], path: Path) -> None:
@@ -59,12 +67,6 @@ def _write_yolo(split: Split, names: list[str], classes: list[str], folder: Path
     folder.mkdir(parents=True)
     number = {name: position for position, name in enumerate(classes)}
     for index, name in enumerate(names):
-        width, height = split.size(index)
-        rows = [
-            f"{number[label.name]} {(x1 + x2) / 2 / width:.8f} {(y1 + y2) / 2 / height:.8f} "
-            f"{(x2 - x1) / width:.8f} {(y2 - y1) / height:.8f}\n"
-            for label in split.labels[index]
-            for x1, y1, x2, y2 in [label.box]
-            if not label.crowd
-        ]
+        objects = (label for label in split.labels[index] if not label.crowd)
+        rows = [yolo_row(number[label.name], label.box, split.size(index)) for label in objects]
         (folder / name).with_suffix(".txt").write_text("".join(rows))

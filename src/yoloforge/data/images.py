@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +65,9 @@ def glance(encoded: bytes, side: int) -> tuple[tuple[int, int], int, Image.Image
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     """The image as displayed: rotated by its EXIF tag, in 8-bit RGB."""
-    image = ImageOps.exif_transpose(image)
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or it would be copied for nothing
+        image = ImageOps.exif_transpose(image)
+    image.load()
     if image.mode.startswith(("I", "F")):  # Pillow would clip deep values, not scale them
         values = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
         white = next((white for white in _WHITES if values.max() <= white), values.max())
@@ -85,29 +88,38 @@ def read_image(path: Path) -> Image.Image:
         return decode(path.read_bytes())
     except UnreadableImageError as error:
         raise UnreadableImageError(f"{path}: {error}") from None
+    except OSError as error:
+        raise UnreadableImageError(f"{path}: cannot be opened ({error.strerror})") from None
 
 
 @dataclass(frozen=True)
 class Letterbox:
-    """An image of `size`, scaled to fit a square of side `resolution` and centred in it."""
+    """An image of `size`, scaled to fit an input and centred in it. Both are width and height."""
 
     size: tuple[int, int]
-    resolution: int
+    input_size: tuple[int, int]
 
-    @property
+    @classmethod
+    def square(cls, size: tuple[int, int], side: int) -> "Letterbox":
+        return cls(size, (side, side))
+
+    @cached_property
     def window(self) -> tuple[int, int, int, int]:
-        """The box that the image fills in the square."""
-        width, height = (max(1, round(s * self.resolution / max(self.size))) for s in self.size)
-        left, top = (self.resolution - width) // 2, (self.resolution - height) // 2
+        """The box that the image fills in the input."""
+        room, own = min(zip(self.input_size, self.size, strict=True), key=lambda p: p[0] / p[1])
+        width, height = (max(1, round(side * room / own)) for side in self.size)
+        left, top = (self.input_size[0] - width) // 2, (self.input_size[1] - height) // 2
         return left, top, left + width, top + height
 
     def pixels(self, image: Image.Image) -> NDArray[np.uint8]:
-        """[resolution, resolution, 3]"""
+        """[y, x, 3]"""
         left, top, right, bottom = self.window
-        square = np.full((self.resolution, self.resolution, 3), FILL, np.uint8)
-        resized = image.resize((right - left, bottom - top), Image.Resampling.BILINEAR)
-        square[top:bottom, left:right] = np.asarray(resized)
-        return square
+        padded = np.full((*self.input_size[::-1], 3), FILL, np.uint8)
+        # Averaging whole blocks of pixels first is several times quicker than the filter alone.
+        size = right - left, bottom - top
+        resized = image.resize(size, Image.Resampling.BILINEAR, reducing_gap=1)
+        padded[top:bottom, left:right] = np.asarray(resized)
+        return padded
 
     def to_input(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
         scale, offset = self._transform()

@@ -4,6 +4,7 @@ A shard is the original image files, end to end. An image's COCO entry says wher
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,18 @@ class Split:
     def has_objects(self) -> bool:
         """Without any, a split has no AP."""
         return any(not entry["iscrowd"] for entry in self.coco["annotations"])
+
+    def spread(self, most: int) -> list[int]:
+        """The positions of all its images, or of so many from all over it."""
+        count = min(most, len(self))
+        return [number * len(self) // count for number in range(count)]
+
+    def part(self, indices: Sequence[int]) -> Coco:
+        """The labels of these images alone."""
+        images = [self.images[index] for index in indices]
+        ids = {image["id"] for image in images}
+        annotations = [entry for entry in self.coco["annotations"] if entry["image_id"] in ids]
+        return self.coco | {"images": images, "annotations": annotations}
 
     def size(self, index: int) -> tuple[int, int]:
         return self.images[index]["width"], self.images[index]["height"]

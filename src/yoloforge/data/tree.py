@@ -4,6 +4,7 @@ import json
 import os
 import unicodedata
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
@@ -67,6 +68,17 @@ def as_text(content: bytes, place: object) -> str:
 def folded(name: str) -> str:
     """One spelling of a file's name, in any letter case and as any system writes its accents."""
     return unicodedata.normalize("NFC", name).replace("\xa0", " ").lower()
+
+
+class Names:
+    """Hands out names that no file system takes for one another."""
+
+    def __init__(self) -> None:
+        self._times: Counter[str] = Counter()
+
+    def unique(self, name: str) -> str:
+        self._times[key := folded(name)] += 1
+        return name if self._times[key] == 1 else self.unique(f"{name}_{self._times[key]}")
 
 
 def is_archive(path: Path) -> bool:

@@ -1,48 +1,67 @@
-"""The predictor. `evaluate`, `predict` and Python programs all detect through it."""
+"""The predictor. `evaluate`, `predict`, MLflow and Python programs all detect through it."""
 
 import os
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
-
-from yoloforge.data.images import Letterbox, read_image, upright_rgb
+from yoloforge import console
+from yoloforge.data.exporting import LabelFormat
+from yoloforge.data.images import Letterbox
+from yoloforge.deploy.media import Source, Sources, as_image, items_in
+from yoloforge.deploy.outputs import writer
+from yoloforge.deploy.predictions import OnError, Prediction, predictions
 from yoloforge.deploy.runtimes import Runtime, as_input, load_runtime
 from yoloforge.evaluation.detections import Detections, select
 from yoloforge.models.card import Card
 
-ImageLike = str | os.PathLike[str] | Image.Image | NDArray[np.uint8]
-
 
 class Detector:
-    """Finds objects with an exported model: `Detector.load(path)(image)`."""
+    """Finds objects with an exported model: `Detector.load(path)(image)`.
+
+    Wherever `confidence` is left out, it is the model's own, `card.confidence`.
+    """
 
     def __init__(self, runtime: Runtime, card: Card) -> None:
-        self._runtime, self.card = runtime, card
+        self.runtime, self.card = runtime, card
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], resolution: int | None = None) -> "Detector":
-        """Takes model.onnx or model.safetensors. Neither needs any other file.
+        """Takes an .onnx or a .safetensors file. Neither needs any other file.
 
         The second can also run at another `resolution` than its own.
         """
         return cls(*load_runtime(Path(path), resolution))
 
-    def __call__(self, image: ImageLike, confidence: float | None = None) -> Detections:
-        """Takes a path, a PIL image, or a uint8 RGB array of shape [height, width, 3].
-
-        The default `confidence` is the model's own, `card.confidence`.
-        """
+    def __call__(self, image: Source, confidence: float | None = None) -> Detections:
+        """Takes a path, a PIL image, or a uint8 RGB array of shape [height, width, 3]."""
         confidence = self.card.confidence if confidence is None else confidence
-        if isinstance(image, str | os.PathLike):
-            image = read_image(Path(image))
-        elif isinstance(image, np.ndarray):
-            if image.dtype != np.uint8 or image.shape[2:] != (3,):
-                found = f"{image.dtype} {list(image.shape)}"
-                raise ValueError(f"an array must be uint8 [height, width, 3], but is {found}")
-            image = Image.fromarray(image)
-        image = upright_rgb(image)
-        frame = Letterbox(image.size, self.card.resolution)
-        boxes, scores = self._runtime(as_input(frame.pixels(image)[None]))
+        if not 0 <= confidence <= 1:
+            raise ValueError(f"confidence is {confidence}, but should be from 0 to 1")
+        image = as_image(image)
+        frame = Letterbox(image.size, self.card.input_size)
+        boxes, scores = self.runtime(as_input(frame.pixels(image)[None]))
         return select(boxes[0], scores[0], frame, self.card, confidence)
+
+    def stream(
+        self, sources: Sources, confidence: float | None = None, on_error: OnError = console.warn
+    ) -> Iterator[Prediction]:
+        """One prediction at a time, for each image and frame of one source or of many.
+
+        A source is an image, a folder or a video. `on_error` hears of each bad file.
+        """
+        return predictions(partial(self, confidence=confidence), items_in(sources), on_error)
+
+    def save(
+        self,
+        sources: Sources,
+        out: str | os.PathLike[str],
+        labels: LabelFormat | None = None,
+        confidence: float | None = None,
+        on_error: OnError = console.warn,
+    ) -> None:
+        """Writes drawn copies and detections.json, or with `labels` a dataset in that format."""
+        items = items_in(sources, out := Path(out))
+        with writer(out, labels, self.card.classes) as write:
+            for prediction in predictions(partial(self, confidence=confidence), items, on_error):
+                write(prediction)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnxruntime
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 from yoloforge.conflicts import size_faults
 from yoloforge.errors import ModelError
 from yoloforge.models.card import Card
+
+if TYPE_CHECKING:  # PyTorch is imported where it is used, so that an ONNX model does without it
+    from yoloforge.models.network import Network
 
 Array = NDArray[np.float32]
 Runtime = Callable[[Array], tuple[Array, Array]]
@@ -23,7 +27,7 @@ def as_input(pixels: NDArray[np.uint8]) -> Array:
 
 
 def load_runtime(path: Path, resolution: int | None = None) -> tuple[Runtime, Card]:
-    loaders = {".onnx": _load_onnx, ".safetensors": _load_torch}
+    loaders = {".onnx": _load_onnx, ".safetensors": _load_safetensors}
     if not path.is_file():
         raise ModelError(f"{path}: no such file; `dvc repro` writes models to build/export/")
     if path.suffix.lower() not in loaders:
@@ -31,6 +35,21 @@ def load_runtime(path: Path, resolution: int | None = None) -> tuple[Runtime, Ca
             f"{path}: a model is a .onnx or .safetensors file; `yoloforge import` converts others"
         )
     return loaders[path.suffix.lower()](path, resolution)
+
+
+def in_pytorch(network: "Network") -> Runtime:
+    import torch
+
+    from yoloforge.models.network import Decoded
+
+    model = Decoded(network)
+
+    @torch.no_grad()
+    def run(images: Array) -> tuple[Array, Array]:
+        boxes, scores = model(torch.from_numpy(images))
+        return boxes.numpy(), scores.numpy()
+
+    return run
 
 
 def _load_onnx(path: Path, resolution: int | None) -> tuple[Runtime, Card]:
@@ -51,22 +70,12 @@ def _load_onnx(path: Path, resolution: int | None) -> tuple[Runtime, Card]:
     return run, card
 
 
-def _load_torch(path: Path, resolution: int | None) -> tuple[Runtime, Card]:
-    # Imported here, so that running an ONNX model does not load PyTorch.
-    import torch
-
-    from yoloforge.models.network import Decoded
+def _load_safetensors(path: Path, resolution: int | None) -> tuple[Runtime, Card]:
     from yoloforge.models.storage import load_network
 
     network = load_network(path).fused()
-    card = network.card if resolution is None else replace(network.card, resolution=resolution)
-    if faults := size_faults("resolution", card, card.resolution):
-        raise ModelError(f"{path}: {faults[0]}")
-    model = Decoded(network, card.resolution)
-
-    @torch.no_grad()
-    def run(images: Array) -> tuple[Array, Array]:
-        boxes, scores = model(torch.from_numpy(images))
-        return boxes.numpy(), scores.numpy()
-
-    return run, card
+    if resolution is not None:
+        if faults := size_faults("resolution", network.card, resolution):
+            raise ModelError(f"{path}: {faults[0]}")
+        network.card = replace(network.card, resolution=resolution)
+    return in_pytorch(network), network.card

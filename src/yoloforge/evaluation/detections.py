@@ -27,6 +27,8 @@ class Detections:
     """[N, 4]: x1, y1, x2, y2 in pixels of the image as displayed."""
     scores: NDArray[np.float32]
     labels: list[str]
+    classes: NDArray[np.intp]
+    """Each label's position among the model's classes."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -35,6 +37,9 @@ class Detections:
         """Each box, score and label as plain values, rounded for writing down."""
         boxes, scores = self.boxes.astype(float).round(2), self.scores.astype(float).round(5)
         return zip(map(tuple, boxes.tolist()), scores.tolist(), self.labels, strict=True)
+
+    def as_json(self) -> list[dict[str, Any]]:
+        return [{"label": label, "score": score, "box": list(box)} for box, score, label in self]
 
     def as_coco(self, image_id: int, class_ids: Mapping[str, int]) -> list[dict[str, Any]]:
         return [
@@ -74,4 +79,5 @@ def select(
         whole_xywh.tolist(), belief[solid].tolist(), classes[solid].tolist(), 0, NMS_IOU
     )
     rows = solid[np.array(kept, int)][: card.max_detections]
-    return Detections(found[rows], belief[rows], [card.classes[k] for k in classes[rows]])
+    labels = [card.classes[number] for number in classes[rows]]
+    return Detections(found[rows], belief[rows], labels, classes[rows])

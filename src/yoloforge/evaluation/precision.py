@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from yoloforge.evaluation.matching import FALSE_ALARM, HIT, SIZES, Boxes, Floats, Indices, Matches
+from yoloforge.evaluation.scoring import STANDARD_LIMIT
 
 RESAMPLES = 500
 
@@ -78,6 +79,12 @@ def named_aps(aps: Floats) -> dict[str, Floats]:
     parts = {"ap": aps[0], "ap50": aps[0, :1], "ap75": aps[0, 5:6]}
     parts |= {f"ap_{name}": aps[size] for size, name in enumerate(SIZES) if size}
     return {name: mean_of_defined(part.mean(0)) for name, part in parts.items()}
+
+
+def standard_aps(matches: Matches) -> dict[str, float | None]:
+    """AP and AP50, as pycocotools gives them."""
+    aps = named_aps(all_aps(matches.limited(STANDARD_LIMIT), resamples(matches.images, 0)))
+    return {name: point(aps[name]) for name in ("ap", "ap50")}
 
 
 def mean_of_defined(values: Floats) -> Floats:

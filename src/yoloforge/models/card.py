@@ -1,12 +1,13 @@
 """What a model file says of itself, so that it needs no second file."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from yoloforge.config import Design
+from yoloforge.config import Design, coarsest_stride
 from yoloforge.errors import ModelError
 from yoloforge.models.families import (
     FAMILIES,
@@ -17,7 +18,7 @@ from yoloforge.models.families import (
     scale_width,
 )
 
-FORMAT = 3
+FORMAT = 4
 """Earlier formats have fewer fields, and read as their defaults."""
 _KEY = "yoloforge"
 
@@ -39,11 +40,21 @@ class Card(Design):
     max_detections: int = 300
     confidence: float = 0.25
     """The predictor's threshold. An export has the one with the best F1 on val."""
+    extent: tuple[float, float] = (1.0, 1.0)
+    """The shares of the resolution that the images need across and down. Training has it all."""
 
     @classmethod
     def of(cls, design: Design, classes: tuple[str, ...], anchors: Anchors) -> "Card":
         settings = {field.name: getattr(design, field.name) for field in fields(Design)}
         return cls(**settings, classes=classes, anchors=() if design.anchor_free else anchors)
+
+    @property
+    def input_size(self) -> tuple[int, int]:
+        """Width and height."""
+        stride = coarsest_stride(self.name)
+        needed = (max(1, round(share * self.resolution)) for share in self.extent)
+        width, height = (stride * math.ceil(side / stride) for side in needed)
+        return width, height
 
     @property
     def switches(self) -> dict[str, Any]:
@@ -83,4 +94,5 @@ class Card(Design):
             raise ModelError(f"{path}: model format {found} is too new; upgrade yoloforge")
         values["classes"] = tuple(values["classes"])
         values["anchors"] = tuple(tuple(map(tuple, level)) for level in values["anchors"])
+        values["extent"] = tuple(values.get("extent", cls.extent))
         return cls(**values)

@@ -131,8 +131,9 @@ class PointGrid(Grid):
 
 
 def grid_of(card: Card, side: int | None = None) -> Grid:
-    """Anchors keep their size in pixels, whatever the input's `side`."""
-    strides, side = card.blueprint.strides, side or card.resolution
+    """For the card's input, or a square of `side`. Anchors keep their size in pixels."""
+    strides, (width, height) = card.blueprint.strides, (side, side) if side else card.input_size
     if card.anchor_free:
-        return PointGrid(strides, side, side)
-    return (Yolov2Grid if card.head == "yolov2" else Yolov7Grid)(card.anchors, strides, side, side)
+        return PointGrid(strides, height, width)
+    kind = Yolov2Grid if card.head == "yolov2" else Yolov7Grid
+    return kind(card.anchors, strides, height, width)

@@ -1,4 +1,4 @@
-"""The report's sections on how the model was made: anchors, search and training."""
+"""The report's sections on how the model was made: anchors, search, training and export."""
 
 import csv
 from typing import Any
@@ -21,6 +21,8 @@ def making_section(project: Project) -> dict[str, Any]:
         "by_side": read_json(project.resolution_metrics),
         "shape": read_json(project.best_trial),
         "search": _search(project) if project.search_summary.exists() else None,
+        "exports": read_json(project.exports),
+        "latency": read_json(project.export_latency),
         "epochs": len(epochs),
         "collapse": collapse([float(epoch["val_ap"] or 0) for epoch in epochs]),
         "overflow_boxes": sum(int(epoch["overflow_boxes"]) for epoch in epochs),

@@ -27,6 +27,8 @@ class Entry:
     curves: Sequence[Values] = ()
     results: Values = field(default_factory=dict)
     tags: Mapping[str, str] = field(default_factory=dict)
+    model: Mapping[str, Any] | None = None
+    """If its one file is a model: its `confidence`, and the `params` and `tags` of its lineage."""
     status: str | None = None
     time_ms: int = field(default_factory=lambda: time.time_ns() // 10**6)
 

@@ -26,20 +26,25 @@ _SETTINGS = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
+for _name, _value in _SETTINGS.items():
+    os.environ.setdefault(_name, _value)
+logging.getLogger("mlflow").setLevel(logging.ERROR)
 
 
 def tracking_uri(project: Project) -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{project.home / 'mlflow.db'}"
 
 
+def registry_uri() -> str:
+    """A server's needs no project."""
+    return os.environ.get("MLFLOW_TRACKING_URI") or tracking_uri(Project())
+
+
 class Store:
     def __init__(self, project: Project) -> None:
-        logging.getLogger("mlflow").setLevel(logging.ERROR)
-        for name, value in _SETTINGS.items():
-            os.environ.setdefault(name, value)
         with FileLock(project.tracking_lock):  # processes that made either at once would crash
-            self._client = MlflowClient(tracking_uri(project))
-            self.experiment = _experiment(self._client, project)
+            self.client = MlflowClient(tracking_uri(project))
+            self.experiment = _experiment(self.client, project)
         self._runs: dict[str, RunInfo] = {}
 
     def run(self, description: Mapping[str, Any]) -> RunInfo:
@@ -61,7 +66,7 @@ class Store:
         self, key: str, description: Mapping[str, Any], tags: Mapping[str, str]
     ) -> RunInfo:
         if key not in self._runs:
-            client, name = self._client, description["name"]
+            client, name = self.client, description["name"]
             found = client.search_runs([self.experiment], f"tags.`{_KEY_TAG}` = '{key}'")
             run = next(iter(found), None) or client.create_run(
                 self.experiment, None, {_KEY_TAG: key, **tags}, name
@@ -74,7 +79,7 @@ class Store:
 
     def deliver(self, entry: Entry, files: Path) -> None:
         """Skips the steps that the run has. A result that has changed takes the next step."""
-        client, run = self._client, self.run(entry.run).run_id
+        client, run = self.client, self.run(entry.run).run_id
         latest = client.get_run(run).data.metrics
         rows = {int(row["epoch"] or 0): row for row in entry.curves}
         if any(step <= latest.get("epoch", 0) for step in rows):  # a death may have left a gap
@@ -93,6 +98,10 @@ class Store:
         client.log_batch(run, metrics, tags=[RunTag(*tag) for tag in entry.tags.items()])
         if files.exists():
             client.log_artifacts(run, str(files))
+        if entry.model:
+            from yoloforge.reporting.models import log_model  # which takes a second to load
+
+            log_model(client, client.get_run(run), next(files.iterdir()), entry.model)
         if entry.status == "RUNNING":
             client.update_run(run, entry.status)
         elif entry.status:
@@ -100,14 +109,14 @@ class Store:
 
     def result(self, name: str, split: str) -> tuple[Any, Any]:
         """The labels and predictions of the latest finished run with this name, or id."""
-        found = self._client.search_runs([self.experiment], f"metrics.`{split}/hits` >= 0")
+        found = self.client.search_runs([self.experiment], f"metrics.`{split}/hits` >= 0")
         run = next((r.info for r in found if name in (r.info.run_name, r.info.run_id)), None)
         if run is None:
             known = few([str(r.info.run_name) for r in found]) or "none yet"
             raise YoloforgeError(f"{name} is no file, project or run; the latest runs are {known}")
         with tempfile.TemporaryDirectory() as scratch:
             labels, predictions = (
-                self._client.download_artifacts(run.run_id, f"{kind}/{split}.json", scratch)
+                self.client.download_artifacts(run.run_id, f"{kind}/{split}.json", scratch)
                 for kind in ("labels", "predictions")
             )
             return read_json(Path(labels)), read_json(Path(predictions))

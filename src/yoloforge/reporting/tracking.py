@@ -60,7 +60,7 @@ class Courier:
         try:
             store.deliver(entry, files)
         except MlflowException as error:
-            if error.error_code != "INVALID_PARAMETER_VALUE":
+            if error.error_code not in ("INVALID_PARAMETER_VALUE", "ENDPOINT_NOT_FOUND"):
                 raise
             console.warn(f"MLflow refuses part of the record, which is left out ({_brief(error)})")
 
@@ -101,6 +101,12 @@ class Run:
         """So that `compare` can score this run again, on later labels."""
         self.log({f"labels/{labels.name}": labels, f"predictions/{predictions.name}": predictions})
 
+    def log_model(self, file: Path, confidence: float, params: Params) -> None:
+        """An ONNX file, as one of the run's artifacts and as a model that MLflow can load."""
+        own = _texts(settings_in(params, "export"))
+        facts = {"confidence": confidence, "params": own, "tags": self._description["tags"]}
+        self.log({file.name: file}, model=facts)
+
     def set_tag(self, name: str, value: str) -> None:
         self.log(tags={name: value})
 
@@ -122,8 +128,11 @@ class Run:
 def _described(
     key: str, name: str | None, params: Mapping[str, object], tags: Mapping[str, str]
 ) -> dict[str, Any]:
-    texts = {name: str(value) for name, value in params.items()}
-    return {"key": key, "name": name, "params": texts, "tags": tags}
+    return {"key": key, "name": name, "params": _texts(params), "tags": tags}
+
+
+def _texts(params: Mapping[str, object]) -> dict[str, str]:
+    return {name: str(value) for name, value in params.items()}
 
 
 def log_search(run: Run, search: Mapping[str, Any]) -> None:

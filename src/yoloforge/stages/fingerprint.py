@@ -6,13 +6,13 @@ from pathlib import Path
 from yoloforge import console
 from yoloforge.files import file_digest, write_json
 from yoloforge.fingerprints import (
-    code_fingerprint,
     data_fingerprint,
     data_is_away,
     pretrain_fingerprint,
     refuse_output_as_weights,
     weights_fingerprint,
 )
+from yoloforge.imports import code_fingerprint
 from yoloforge.project import Project
 from yoloforge.reporting.outbox import Outbox
 
@@ -44,8 +44,8 @@ def run(project: Project) -> None:
             write_json(project.fingerprint(name), fingerprint())
     if _is_away(data.source):
         console.warn(
-            f"data.source ({data.source}) is not here. To work from pulled shards, use "
-            "`dvc repro --allow-missing`; if a run without it removed them, first `dvc checkout`"
+            f"data.source ({data.source}) is not here; to work from pulled shards, use "
+            "`dvc repro --allow-missing`"
         )
     for name, path in (("adopted", project.adopted_search), ("fixes", project.fixes)):
         write_json(project.fingerprint(name), file_digest(path) if path.exists() else None)

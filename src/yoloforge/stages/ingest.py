@@ -1,5 +1,6 @@
 """The user's dataset -> COCO labels and shards for each split, and the audit."""
 
+import shutil
 from collections import defaultdict
 
 from yoloforge import console
@@ -12,10 +13,9 @@ from yoloforge.project import Project
 
 
 def run(project: Project) -> None:
-    params = project.params
-    result = audit(params.data, project.cache, read_fixes(project.fixes)).at(
-        params.model.resolution
-    )
+    params, fixes = project.params, read_fixes(project.fixes)
+    result = audit(params.data, project.cache, fixes).at(params.model.resolution)
+    shutil.rmtree(project.dataset, ignore_errors=True)
     write_dataset(result, project.dataset)
     write_json(project.audit, result.summary())
     show(result)

@@ -2,35 +2,34 @@
 
 import os
 import sys
-import threading
-import time
-from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 
 import psutil
 
-from yoloforge.program import run_program
-from yoloforge.project import Project
-
-_WATCH_S = 0.5
+from yoloforge.program import end_when, run_program
 
 
-def run_stage(stage: Callable[[Project], None]) -> None:
+def run_stage(name: str) -> None:
+    """Runs `yoloforge.stages.NAME`. It is loaded late, so that Ctrl-C is calm from the start."""
+
+    def work() -> None:
+        from yoloforge.project import Project
+
+        import_module(f"{__package__}.{name}").run(Project())
+
     if "DVC_STAGE" in os.environ:
-        threading.Thread(target=_end_with_dvc, daemon=True).start()
-    run_program(lambda: stage(Project()))
+        # A DVC that is killed would leave its stage running, and then start it a second time.
+        dvc = _starter()
+        end_when(lambda: dvc is None or _starter() != dvc)
+    run_program(work)
 
 
-def _end_with_dvc() -> None:
-    """A DVC that is killed would leave its stage running, and then start it a second time."""
-
-    def starter() -> int:
+def _starter() -> int | None:
+    """The process that started this one, unless that has gone and another session's took over."""
+    with suppress(psutil.NoSuchProcess, ProcessLookupError):
         parent = psutil.Process(os.getppid())
         is_shell = "-c" in (words := parent.cmdline()) and sys.argv[0] in words[-1]
-        return parent.ppid() if is_shell else parent.pid
-
-    with suppress(psutil.NoSuchProcess, ProcessLookupError):
-        dvc = starter()  # which is of another session if DVC died while this was loading
-        while starter() == dvc and os.getsid(dvc) == os.getsid(0):
-            time.sleep(_WATCH_S)
-    os._exit(1)  # a stage can be killed at any moment, and a library might catch a signal
+        starter = parent.ppid() if is_shell else parent.pid
+        return starter if os.getsid(starter) == os.getsid(0) else None
+    return None

@@ -32,10 +32,9 @@ def run(project: Project) -> None:
         _pass_through(project, jobs.job(params))
         return
 
-    val, train = (Split(project.dataset, name) for name in ("val", "train"))
-    if not val.has_objects:
+    if not (val := Split(project.dataset, "val")).has_objects:
         raise ParamsError("search needs boxes in the val split; add some, or set search.trials: 0")
-    ends = halving.round_ends(params.search.epochs, max(1, len(train) // params.train.batch))
+    ends = halving.round_ends(params.search.epochs, jobs.job(params).sampler.steps_per_epoch)
     found = propose(params, _short_jobs(jobs, ends), partial(_latency_ms, project))
     plan = halving.rounds(len(found.trials), ends)
     _announce(found, plan, params.search.trials)
@@ -64,10 +63,7 @@ def _pass_through(project: Project, job: Job) -> None:
 
 def _short_jobs(jobs: JobMaker, ends: list[int]) -> Callable[[Params], Job]:
     def job_for(params: Params) -> Job:
-        # Trials come before classifier pretraining, so only pretrained weights can be frozen.
-        frozen = params.train.freeze if params.model.brings_weights else ()
-        short = replace(params.train.alone, epochs=ends[-1], val_every=1, freeze=frozen)
-        job = jobs.job(replace(params, train=short))
+        job = jobs.job(params.without_pretraining().as_trial(epochs=ends[-1], val_every=1))
         return replace(job, scored_epochs=halving.scored_epochs(ends))
 
     return job_for

@@ -19,5 +19,5 @@ def run(project: Project) -> None:
         check_start(params, weights.card if weights else None)
         if weights:
             weights.save(project.start_weights)
-    write_json(project.start_source, {"source": source})
+    write_json(project.start_source, {"source": source})  # DVC does not keep an empty folder
     console.say(f"The model starts from {source or 'random weights'}.")

@@ -105,6 +105,10 @@ class Shelf:
                 self._delete(names[-1])
         return Checkpoint()
 
+    def saved_steps(self) -> int:
+        """As the latest file's name has it, which spares reading it."""
+        return max((int(name.partition("-")[0]) for name in self._names()), default=0)
+
     def put(self, checkpoint: Checkpoint) -> str:
         content = checkpoint.to_bytes()
         self._write(name := f"{checkpoint.steps:09}-{_digest(content)}{_SUFFIX}", content)

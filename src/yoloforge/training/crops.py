@@ -49,7 +49,7 @@ class Pictures:
 
         def fill(group: Group, end: int) -> None:
             for index, picture in enumerate(group.load(), end - len(group.classes)):
-                pixels[index] = Letterbox(picture.size, side).pixels(picture)
+                pixels[index] = Letterbox.square(picture.size, side).pixels(picture)
 
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             list(console.track(threads.map(fill, self.groups, ends), "Decoding", len(ends)))

@@ -42,7 +42,7 @@ class Labels(NamedTuple):
 
     @classmethod
     def of(cls, split: Split, side: int) -> "Labels":
-        frames = [Letterbox(split.size(index), side) for index in range(len(split))]
+        frames = [Letterbox.square(split.size(index), side) for index in range(len(split))]
         boxes = [np.empty((0, 4), np.float32)] + [
             frame.to_input(np.array([label.box for label in labels], np.float32).reshape(-1, 4))
             for frame, labels in zip(frames, split.labels, strict=True)
@@ -142,7 +142,7 @@ class DecodedSplit:
         return descriptor
 
     def _square(self, row: int) -> NDArray[np.uint8]:
-        return Letterbox(self.split.size(row), self.side).pixels(self.split.image(row))
+        return Letterbox.square(self.split.size(row), self.side).pixels(self.split.image(row))
 
     def _decode(self) -> None:
         name, side, folder = self.split.name, self.side, self.path.parent

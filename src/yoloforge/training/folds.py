@@ -14,8 +14,7 @@ from yoloforge.training.validation import coco_results
 
 def jobs(maker: JobMaker, params: Params, count: int) -> list[Job]:
     """Each trains as the final model does, but for classifier pretraining, which sees every box."""
-    frozen = params.train.freeze if params.model.brings_weights else ()
-    job = maker.job(replace(params, train=replace(params.train.alone, freeze=frozen)))
+    job = maker.job(params.without_pretraining().as_trial())
     images = job.split("train").images
     if len(images) < 2 * count:
         raise ParamsError(f"inspect.folds: {count} is too many for {len(images)} training images")

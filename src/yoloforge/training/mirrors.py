@@ -12,6 +12,8 @@ _SIDES = (
     *((" fl ", " fr "), (" rl ", " rr ")),
 )
 """Those between spaces count only as whole words."""
+_INITIAL = re.compile(r" l([b-df-hj-np-tv-xz]\w\w|(ankle|arm|ear|elbow|eye) )")
+"""As in `lwrist`, but not in `lock`."""
 
 
 def mirrored_pair(names: Iterable[str]) -> tuple[str, str] | None:
@@ -23,6 +25,8 @@ def mirrored_pair(names: Iterable[str]) -> tuple[str, str] | None:
         for left, right in _SIDES:
             if left in words and (other := by_letters.get(_swapped(words, left, right))):
                 return name, other
+        if _INITIAL.match(words) and (other := by_letters.get(f"r{words.replace(' ', '')[1:]}")):
+            return name, other
     pairs = product(*([n for n in spaced if word in spaced[n]] for word in (" left ", " right ")))
     return next(((left, right) for left, right in pairs if left != right), None)
 

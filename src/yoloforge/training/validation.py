@@ -22,7 +22,7 @@ _BATCH = 8
 
 
 class Validator:
-    """Finds what `evaluate` would find. It scores with hotcoco: pycocotools' numbers, faster."""
+    """Detects as `evaluate` does, but in squares. hotcoco gives pycocotools' AP, faster."""
 
     def __init__(self, split: Split, resolution: int, cache: Path, workers: int = 1) -> None:
         self._split, self._workers = split, workers
@@ -69,21 +69,19 @@ class Validator:
 
     def _detect(self, network: Network, rank: int) -> Iterator[NDArray[np.float64]]:
         """For each image of this rank's batches, rows of image, x, y, w, h, score and class."""
-        position_of = {name: position for position, name in enumerate(self._split.class_ids)}
         own = [i for i in range(len(self._split)) if i // _BATCH % self._workers == rank]
         for index, found in zip(
             own, _detections(network, self._split, self._decoded, own), strict=True
         ):
             corners, far_corners = np.hsplit(found.boxes.astype(float), 2)
-            classes = [position_of[label] for label in found.labels]
-            images = np.full(len(found), index)
-            yield np.column_stack([images, corners, far_corners - corners, found.scores, classes])
+            images, sizes = np.full(len(found), index), far_corners - corners
+            yield np.column_stack([images, corners, sizes, found.scores, found.classes])
 
 
 def coco_results(
     network: Network, split: Split, cache: Path, indices: Sequence[int]
 ) -> list[dict[str, Any]]:
-    """What `evaluate` would find in these images, but in batches and on the network's device."""
+    """The detections in these images, found in batches on the network's device."""
     decoded = DecodedSplit.of(split, network.card.resolution, cache)
     found = _detections(network, split, decoded, indices)
     tracked = console.track(found, f"Detecting in {split.name}", len(indices))
@@ -104,5 +102,5 @@ def _detections(
         outputs = model(as_input(decoded.read(batch).to(device)))
         all_boxes, all_scores = (output.cpu().numpy() for output in outputs)
         for index, boxes, scores in zip(batch, all_boxes, all_scores, strict=True):
-            frame = Letterbox(split.size(index), decoded.side)
+            frame = Letterbox.square(split.size(index), decoded.side)
             yield select(boxes, scores, frame, network.card, SCORING_CONFIDENCE)

@@ -1,0 +1,21 @@
+"""`register`."""
+
+from yoloforge import console
+from yoloforge.errors import ModelError, YoloforgeError
+from yoloforge.project import Project
+from yoloforge.reporting import models
+from yoloforge.reporting.tracking import Courier
+
+
+def register(target: str, int8: bool) -> None:
+    project, (name, _, alias) = Project(), target.removeprefix("models:/").partition("@")
+    file = project.exported_int8 if int8 else project.exported_onnx
+    if not file.exists():
+        setting = "set export.int8 to true, and " * int8
+        raise ModelError(f"there is no {file}; {setting}run `dvc repro`")
+    if not (courier := Courier(project)).deliver():
+        raise YoloforgeError("MLflow is away, so nothing was registered; try again once it is back")
+    store = courier.store
+    version = models.register(store.client, store.experiment, file, name, alias)
+    uri = f"models:/{name}@{alias}" if alias else f"models:/{name}/{version}"
+    console.say(f"{file} is version {version} of {name}. Load it as {uri}")
