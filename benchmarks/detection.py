@@ -20,7 +20,7 @@ from yoloforge.models.storage import load_network, read_card
 from yoloforge.program import run_program
 from yoloforge.scaffold import params_with
 
-_TURNS = 3
+_TURNS = 7
 _CONFIDENCE = 0.25
 
 
@@ -63,7 +63,7 @@ def main() -> None:
 def exports_of(project: Path) -> dict[str, Callable[[], Detector]]:
     params = project / "params.yaml"
     params.write_text(params_with({"export.int8": True}, params)[0])
-    run_logged(["dvc", "repro", "export"], project, project.with_suffix(".log"))
+    run_logged(["dvc", "repro", "--single-item", "export"], project, project.with_suffix(".log"))
     files = {"fused": "model.safetensors", "ONNX": "model.onnx", "INT8": "model.int8.onnx"}
     loaders = {
         name: partial(Detector.load, project / "build/export" / f) for name, f in files.items()

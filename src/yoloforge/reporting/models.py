@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
@@ -39,7 +40,8 @@ def log_model(client: MlflowClient, run: Run, file: Path, facts: Mapping[str, An
     )
     if model.status == "READY":
         return
-    with tempfile.TemporaryDirectory() as scratch:
+    # It warns of a signature without an example, which here would be a user's photo.
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         folder = _packaged(file, facts["confidence"], model, Path(scratch))
         client.log_model_artifacts(model.model_id, str(folder))
     if not run.outputs or model.model_id not in [o.model_id for o in run.outputs.model_outputs]:
