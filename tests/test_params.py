@@ -15,7 +15,7 @@ SETTINGS = dict(flatten(asdict(Params())))
 def test_the_template_and_the_docs_name_every_setting():
     assert dict(flatten(read_yaml(REPOSITORY / "params.yaml"))).keys() == SETTINGS.keys()
     documented = re.findall(
-        r"(?m)^\| `([a-z_.]+)` \|",
+        r"(?m)^\| `([a-z_.\d]+)` \|",
         (REPOSITORY / "docs/params.md").read_text().partition("\n## ")[0],
     )
     assert sorted(documented) == sorted(SETTINGS)

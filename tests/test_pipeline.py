@@ -172,7 +172,10 @@ def test_a_registered_model_has_its_lineage_and_gives_the_boxes_of_predict(proje
     assert "MLflow refuses" in yoloforge("register", "cells@latest", cwd=project, ok=False).stderr
     client = runs_of(project)[0]
     version = client.get_model_version_by_alias("cells", "production")
-    logged, source = client.get_logged_model(version.model_id), client.get_run(version.run_id).data
+    logged, source = (
+        client.get_logged_model(version.source[8:]),
+        client.get_run(version.run_id).data,
+    )
     assert logged.params.items() > {**source.params, "export.nms": "True"}.items()
     for tag in ("dataset_hash", "mlflow.source.git.commit"):
         assert version.tags[tag] == logged.tags[tag] == source.tags[tag]
@@ -392,7 +395,13 @@ def test_adopting_the_winner_keeps_its_weights_and_its_run_without_training(copy
 def test_a_queued_sweep_reuses_stages_and_lands_in_mlflow_by_name(copy):
     run("dvc", "add", "photos", cwd=copy)
     run("git", "add", "--all", cwd=copy), run("git", "commit", "-m", "A result", cwd=copy)
-    sweep = "-S", "train.epochs=3", "-S", "inspect.confidence=0.3,0.5"
+    settings = (
+        "train.epochs=3",
+        "train.workers=1",
+        "export.int8=false",
+        "inspect.confidence=0.3,0.5",
+    )
+    sweep = [part for setting in settings for part in ("-S", setting)]
     run("dvc", "exp", "run", "--queue", "--name", "short", *sweep, cwd=copy)
     run("dvc", "exp", "run", "--run-all", cwd=copy)
     logs = [run("dvc", "queue", "logs", f"short-{n}", cwd=copy).stdout for n in (1, 2)]

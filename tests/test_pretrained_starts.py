@@ -122,7 +122,7 @@ def test_a_backbone_is_pretrained_further_and_scored_at_several_sizes(tmp_path):
         data,
         f"model={{backbone: {RESNET}, width: 0.125, resolution: 64, anchor_free: true, aux: true}}",
         "pretrain={epochs: 1, high_resolution_epochs: 0}",
-        "train={epochs: 3, batch: 4, augment: {multi_scale: 0.5}}",
+        "train={epochs: 3, batch: 4, workers: 1, augment: {multi_scale: 0.5}}",
     )
     errors = run("dvc", "repro", cwd=project, env=no_network(tmp_path), ok=False).stderr
     assert "set model.backbone to null" in errors and "Traceback" not in errors

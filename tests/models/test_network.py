@@ -198,7 +198,7 @@ def test_case_32_a_model_file_stands_alone(tmp_path, fused):
     card = json.loads(
         run(sys.executable, "-c", script, tmp_path / "model.safetensors", cwd="/").stdout
     )
-    assert (card["format"], card["resolution"], len(card["classes"])) == (3, 64, 3)
+    assert (card["format"], card["resolution"], len(card["classes"])) == (4, 64, 3)
     assert np.array_equal(card["anchors"], network.card.anchors)
 
 

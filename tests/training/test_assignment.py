@@ -245,7 +245,7 @@ for head, assigner in PAIRINGS:
 
 def test_case_11_two_thousand_boxes_of_eighty_classes_in_bounded_memory():
     """A cost for each box, slot and class would take 16 GB."""
-    done = run(sys.executable, "-c", CROWD, cwd=REPOSITORY / "tests")
+    done = run(sys.executable, "-c", CROWD, cwd=REPOSITORY, env={"PYTHONPATH": "tests:benchmarks"})
     rows = [line.split() for line in done.stdout.splitlines()]
     assert len(rows) == len(PAIRINGS)
     for assigner, megabytes, learnt, counted in rows:

@@ -1,5 +1,6 @@
 """Exported models in MLflow: logged under their run, registered by name, and fetched again."""
 
+import os
 import shutil
 import tempfile
 import warnings
@@ -8,6 +9,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import mlflow.pyfunc
 from mlflow import MlflowClient
@@ -58,10 +60,12 @@ def register(client: MlflowClient, experiment: str, file: Path, name: str, alias
         with suppress(MlflowException):  # if it is not just that the name is taken, the next fails
             client.create_registered_model(name)
         versions = client.search_model_versions(f"run_id = '{model.source_run_id}'")
-        same = (v for v in versions if (v.name, v.source) == (name, model.artifact_location))
-        version = next(same, None) or client.create_model_version(
-            name, model.artifact_location, model.source_run_id, model.tags, model_id=model.model_id
-        )
+        same = (v for v in versions if (v.name, v.source) == (name, model.model_uri))
+        # MLflow looks the model up in the store that the environment names, and not the client's.
+        with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=client.tracking_uri):
+            version = next(same, None) or client.create_model_version(
+                name, model.model_uri, model.source_run_id, model.tags, model_id=model.model_id
+            )
         if alias:
             client.set_registered_model_alias(name, alias, version.version)
     except MlflowException as error:
