@@ -18,7 +18,7 @@ for stage in sys.argv[1:]:
 """
     lines = run(sys.executable, "-c", script, *STAGES).stdout.splitlines()
     for stage, loaded in zip(STAGES, map(str.split, lines), strict=True):
-        covered = tuple(code_fingerprint(f"yoloforge.stages.{stage}"))
+        covered = (*code_fingerprint(f"yoloforge.stages.{stage}"), "release.py")
         assert len(loaded) > 5 and [file for file in loaded if not file.endswith(covered)] == []
 
 

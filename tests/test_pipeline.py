@@ -368,7 +368,7 @@ def test_case_5_a_label_edit_reruns_everything_and_a_touch_nothing(copy):
     assert stale(copy) == set(STAGES) - {"start", "ingest"}
 
 
-@pytest.mark.parametrize("change", ["loss", "library", "import"])
+@pytest.mark.parametrize("change", ["loss", "library", "nothing but the version"])
 def test_case_26_code_changes_are_seen_and_false_ones_are_not(copy, tmp_path, change):
     package = shutil.copytree(REPOSITORY / "src/yoloforge", tmp_path / "site/yoloforge")
     env = {"PYTHONPATH": str(package.parent)}
@@ -378,10 +378,11 @@ def test_case_26_code_changes_are_seen_and_false_ones_are_not(copy, tmp_path, ch
     elif change == "library":
         write(package.parent / "hotcoco-99.dist-info/METADATA", "Name: hotcoco\nVersion: 99\n")
     else:
+        write(package / "release.py", '__version__ = "9.0"')
         run(sys.executable, "-m", "compileall", "-q", package, copy / "pipeline")
     run("dvc", "repro", "fingerprint", cwd=copy, env=env)
     training = {"search", "train", "folds"}
-    assert stale(copy) == (set() if change == "import" else training)
+    assert stale(copy) == (set() if "nothing" in change else training)
 
 
 def test_adopting_the_winner_keeps_its_weights_and_its_run_without_training(copy):

@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from yoloforge.offline import keep_libraries_offline
+from yoloforge.release import __version__
 
 if TYPE_CHECKING:
     from yoloforge.deploy.detector import Detector
 
-__all__ = ["Detector"]
-__version__ = "0.1.0"
+__all__ = ["Detector", "__version__"]
 
 keep_libraries_offline()
 

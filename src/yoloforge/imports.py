@@ -7,6 +7,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from yoloforge import release
 from yoloforge.files import file_digest
 
 SITE = Path(__file__).parents[1]
@@ -41,6 +42,7 @@ def reach(module: str) -> tuple[set[Path], set[str]]:
 def code_fingerprint(module: str) -> dict[str, str]:
     """A hash of each of our files that `module` can reach, and the version of each library."""
     files, libraries = reach(module)
+    files.discard(Path(release.__file__))
     ours = {file.relative_to(SITE).as_posix(): file_digest(file) for file in files}
     names = (name for top in libraries - _BYSTANDERS for name in _distributions().get(top, []))
     return dict(sorted((ours | {name: _version(name) for name in names}).items()))
