@@ -169,7 +169,7 @@ def test_a_registered_model_has_its_lineage_and_gives_the_boxes_of_predict(proje
     for arguments, version in ((["--int8"], 1), ([], 2), ([], 2)):
         said = yoloforge("register", "cells@production", *arguments, cwd=project).stdout
         assert f"is version {version} of cells" in said
-    assert "MLflow refuses" in yoloforge("register", "cells@latest", cwd=project, ok=False).stderr
+    assert "for itself" in yoloforge("register", "cells@latest", cwd=project, ok=False).stderr
     client = runs_of(project)[0]
     version = client.get_model_version_by_alias("cells", "production")
     logged, source = (
@@ -188,8 +188,9 @@ def test_a_registered_model_has_its_lineage_and_gives_the_boxes_of_predict(proje
     assert json.loads(predicted("models:/cells@production").stdout) == [wanted]
     assert "yoloforge register" in predicted("models:/cells@typo", ok=False).stderr
     script = f"""{manual_block("docs/deploy.md", "pyfunc")}
-import json, sys, yoloforge
-assert "mlartifacts" in yoloforge.__file__ and "torch" not in sys.modules
+import base64, json, sys
+assert not {{"torch", "yoloforge"}} & sys.modules.keys()
+assert model.predict({{"image": [base64.b64encode(Path("photo.jpg").read_bytes())]}}) == [result]
 assert model.metadata.signature.inputs.input_names() == ["image"]
 print(json.dumps(result))
 """

@@ -39,6 +39,9 @@ ASSIGNERS_OF: dict[HeadName, tuple[AssignerName, ...]] = {
 COSTS = {"latency_ms": "ms", "gflops": "GFLOPs", "parameters": "parameters"}
 """What a search can budget, with its unit. Of several with a budget, the first counts most."""
 
+SWITCHES = ("e_elan", "implicit", "rep_conv")
+"""The settings of a `Design` that replace a field of its blueprint, unless they are None."""
+
 _FOUR_LEVELS = ("yolov7-w6", "yolov7-e6", "yolov7-d6", "yolov7-e6e")
 
 

@@ -3,6 +3,7 @@
 import colorsys
 import math
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -17,9 +18,17 @@ def class_colour(index: int) -> Colour:
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    """The one that matplotlib ships. Pillow's own has only ASCII."""
+    import matplotlib
+
+    return ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf", size)
+
+
 def draw_boxes(image: Image.Image, marks: Iterable[Mark]) -> Image.Image:
     picture, line = image.copy(), max(1, round(max(image.size) / 400))
-    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(4 + 5 * line)
+    pen, font = ImageDraw.Draw(picture), _font(4 + 5 * line)
     for (x1, y1, x2, y2), caption, colour in marks:
         pen.rectangle((x1, y1, x2, y2), outline=colour, width=line)
         if caption:

@@ -3,6 +3,7 @@ import re
 from dataclasses import replace
 from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import onnx
 import onnxruntime
@@ -102,6 +103,19 @@ def test_every_kind_of_model_exports(tmp_path, changes):
     )
     ours, theirs = (Detector.load(tmp_path / name)(blotches(SIZES[1]), 0.0001) for name in FILES)
     assert len(ours) > 0 and ours.scores[:5] == pytest.approx(theirs.scores[:5], abs=1e-3)
+    assert_opencv_agrees(tmp_path / "model.onnx")
+
+
+def assert_opencv_agrees(path):
+    runtime, card = load_runtime(path)
+    images = as_input(np.stack([blotches(card.input_size, seed) for seed in range(2)]))
+    (other := cv2.dnn.readNetFromONNX(str(path))).setInput(images)
+    for found, wanted in zip(other.forward(["boxes", "scores"]), runtime(images), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=0.01, rtol=1e-3)
+
+
+def test_another_runtime_gives_the_same(exported):
+    assert_opencv_agrees(exported / "model.onnx")
 
 
 def test_only_the_safetensors_file_runs_at_another_size(exported):

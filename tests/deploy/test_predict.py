@@ -11,6 +11,7 @@ from pycocotools.coco import COCO
 from support import audit, blotches, manual_block, picture, run, write, yoloforge
 
 from yoloforge import Detector
+from yoloforge.drawing import draw_boxes
 from yoloforge.errors import DatasetError
 
 
@@ -93,6 +94,39 @@ def test_predict_reads_folders_and_videos_and_goes_on_past_a_bad_file(
         assert "overwrite" in yoloforge(*command, "--out", folder, ok=False).stderr
 
 
+def test_only_its_own_earlier_output_is_replaced(detector, source, tmp_path):
+    theirs = write(tmp_path / "theirs/detections.json", "mine")
+    with pytest.raises(DatasetError, match="could overwrite"):
+        detector.save(source, theirs.parent)
+    detector.save(source, out := source / "drawn")
+    with pytest.raises(DatasetError, match="no such file"):
+        detector.save(tmp_path / "typo", out)
+    assert len(json.loads((out / "detections.json").read_text())) == 6
+    assert len(list(detector.stream(source))) == 6  # and not the drawn copies too
+
+    kept = write(out / "new.jpg", "mine")
+    with pytest.raises(DatasetError, match="not ours"):
+        detector.save([source / "a.jpg", picture(tmp_path / "new.png")], out)
+    assert theirs.read_text() == kept.read_text() == "mine"
+    assert sorted(path.name for path in out.rglob("*.???")) == ["a.jpg", "new.jpg"]
+
+
+def test_a_stream_goes_on_past_whatever_it_cannot_read(detector, tmp_path):
+    good, errors = picture(tmp_path / "good.png"), []
+    (cut := tmp_path / "cut.png").write_bytes(good.read_bytes()[:200])
+    (tmp_path / "empty").mkdir()
+    sources = [tmp_path / "gone.mp4", tmp_path / "empty", Image.open(cut), good]
+    assert [p.file for p in detector.stream(sources, on_error=errors.append)] == [good]
+    assert [e.split(":")[0].rpartition("/")[2] for e in errors] == ["gone.mp4", "empty", "cut.png"]
+
+
+def test_letters_beyond_ascii_are_drawn_as_themselves():
+    def drawn(caption):
+        return draw_boxes(Image.new("RGB", (800, 60)), [((0, 30, 9, 39), caption, (255, 0, 0))])
+
+    assert drawn("ж") != drawn("ф")
+
+
 def test_sources_of_one_name_keep_a_copy_each(detector, tmp_path):
     files = [picture(tmp_path / day / "cam/A.jpg") for day in ("monday", "tuesday")]
     clips = [video(file.with_suffix(".mp4"), n) for n, file in enumerate(files, 2)]
@@ -103,8 +137,10 @@ def test_sources_of_one_name_keep_a_copy_each(detector, tmp_path):
     assert sorted(lengths) == [2, 2, 3, 3]
 
 
-def test_a_video_that_breaks_off_is_reported(detector, tmp_path):
-    clip, errors = video(tmp_path / "clip.avi", 40, "MJPG"), []
+@pytest.mark.parametrize("suffix", ["avi", "mkv"])
+def test_a_video_that_breaks_off_is_reported(detector, tmp_path, suffix):
+    clip, errors = video(tmp_path / f"clip.{suffix}", 40, "MJPG"), []
+    assert len(list(detector.stream(clip, on_error=errors.append))) == 40 and not errors
     clip.write_bytes(clip.read_bytes()[: clip.stat().st_size // 2])
     assert 0 < len(list(detector.stream(clip, on_error=errors.append))) < 40
     assert "of its 40 frames" in errors[0]
@@ -128,7 +164,7 @@ def test_prelabelled_data_reads_back_as_the_boxes_that_were_found(
             assert label.name in np.array(found.detections.labels)[gaps < 0.02]
     assert (out / "images/a.jpg").read_bytes() == (source / "a.jpg").read_bytes()
     assert labels == "yolo" or len(COCO(out / "annotations.json").imgs) == 6
-    assert "is not empty" in yoloforge(*command, ok=False).stderr
+    assert "is not an empty folder" in yoloforge(*command, ok=False).stderr
 
 
 def test_an_interrupted_run_leaves_whole_files(detector, tmp_path):

@@ -59,7 +59,7 @@ def test_case_10_anchors_grow_with_the_stride(tmp_path):
     model = Decoded(load_network(tmp_path / "model.safetensors"))
     boxes = model(torch.zeros(1, 3, 64, 64))[0][0]
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
-    fine, middle, coarse = (areas[model.grid.priors[:, 2] == stride] for stride in (8, 16, 32))
+    fine, middle, coarse = (areas[model.grid.slot_stride[:, 0] == stride] for stride in (8, 16, 32))
     assert 400 < fine.max() < middle.min() <= middle.max() < coarse.min() < 1600
 
 

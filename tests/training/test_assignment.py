@@ -23,7 +23,7 @@ class Plain:
 
     def __init__(self, grid, logits, targets, image, coarse, top):
         self.coarse, self.top = coarse, top
-        self.slots = list(enumerate(grid.priors.tolist()))
+        self.slots = list(enumerate(torch.cat(grid.places(), 1).tolist()))
         self.predicted, self.logits = grid.boxes(logits[image]), logits[image]
         self.boxes = {
             index: targets.boxes[image, index].tolist()

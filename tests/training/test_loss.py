@@ -197,7 +197,7 @@ def test_the_anchor_free_loss_agrees_with_a_plain_loop(assigner):
     logits[..., :64] -= 0.5 * torch.arange(16).tile(4)
     matches, box, classes, total = loss.assign(Logits(logits, None), targets).lead, 0, 0, 0
     for image, owned in enumerate(pairs_of(matches)):
-        for slot, (column, row, stride) in enumerate(grid.priors[:, :3].tolist()):
+        for slot, (column, row, stride) in enumerate(torch.cat(grid.places()[:2], 1).tolist()):
             raw, wanted = logits[image, slot], torch.zeros(3)
             if slot in owned:
                 index, x, y = matches.boxes[image, owned[slot]], column + 0.5, row + 0.5
@@ -244,7 +244,7 @@ def test_case_4_an_ignored_region_is_not_background(head):
     logits = torch.zeros(1, len(grid.level), fields, requires_grad=True)
     terms_of(loss, Logits(logits, None), targets).sum().backward()
 
-    column, row, stride = grid.priors[:, :3].T
+    column, row, stride = torch.cat(grid.places()[:2], 1).T
     trained = (column * stride >= 64) | (row * stride >= 32)
     matches = loss.assign(Logits(logits, None), targets).lead
     assert not trained[matches.slots[matches.positive]].any()

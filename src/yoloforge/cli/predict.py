@@ -3,7 +3,7 @@
 import sys
 import tempfile
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from yoloforge import console
 from yoloforge.data.exporting import LabelFormat
 from yoloforge.deploy.detector import Detector
 from yoloforge.deploy.media import items_in
-from yoloforge.deploy.outputs import RESULTS_FILE, writer
+from yoloforge.deploy.outputs import RESULTS_FILE, saved
 from yoloforge.deploy.predictions import Prediction, predictions
 from yoloforge.errors import DatasetError, YoloforgeError, listing
 from yoloforge.files import json_list
@@ -23,12 +23,13 @@ class _Tally:
     """Of all files, and of the first few by themselves."""
 
     def __init__(self) -> None:
-        self.pictures = self.unread = 0
+        self.pictures = self.begun = self.unread = 0
         self.found: Counter[str] = Counter()
         self.by_file: dict[Path | None, Counter[str]] = {}
 
     def add(self, prediction: Prediction) -> None:
         self.pictures += 1
+        self.begun += not prediction.frame
         self.found.update(prediction.detections.labels)
         if len(self.by_file) < _FILES_LISTED or prediction.file in self.by_file:
             self.by_file.setdefault(prediction.file, Counter()).update(prediction.detections.labels)
@@ -50,18 +51,18 @@ def predict(
         raise YoloforgeError("--labels needs --out, a new folder for the images and their labels")
     files, tally = sum(1 for _ in items_in(sources, out)), _Tally()
     with ExitStack() as stack:
-        write = out and stack.enter_context(writer(out, labels, detector.card.classes))
-        emit = as_json and stack.enter_context(json_list(sys.stdout))
         meter = stack.enter_context(console.Meter("Detecting in file", files))
-        detect = partial(detector, confidence=confidence)
-        for done, item in enumerate(items_in(sources, out)):
-            for prediction in predictions(detect, [item], tally.fail):
-                meter.show(done, "" if prediction.frame is None else f"frame {prediction.frame:,}")
-                tally.add(prediction)
-                if write:
-                    write(prediction)
-                if emit:
-                    emit(prediction.as_json())
+        items = items_in(sources, out)
+        found = predictions(partial(detector, confidence=confidence), items, tally.fail)
+        if out:
+            found = stack.enter_context(closing(saved(found, out, labels, detector.card.classes)))
+        emit = stack.enter_context(json_list(sys.stdout)) if as_json else None
+        for prediction in found:
+            tally.add(prediction)
+            note = f"frame {prediction.frame:,}" if prediction.frame else ""
+            meter.show(min(tally.begun + tally.unread, files), note)
+            if emit:
+                emit(prediction.as_json())
     if tally.pictures and not as_json:
         _show(tally, out, labels)
     if tally.unread:
@@ -75,8 +76,10 @@ def load(model: str, resolution: int | None = None) -> Detector:
     from yoloforge.reporting.models import fetch  # MLflow takes seconds to load
     from yoloforge.reporting.store import registry_uri
 
+    if resolution:
+        raise YoloforgeError("--resolution is for a .safetensors file, and the registry holds ONNX")
     with tempfile.TemporaryDirectory() as scratch:
-        return Detector.load(fetch(registry_uri(), model, Path(scratch)), resolution)
+        return Detector.load(fetch(registry_uri(), model, Path(scratch)))
 
 
 def _show(tally: _Tally, out: Path | None, labels: LabelFormat | None) -> None:

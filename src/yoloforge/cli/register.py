@@ -1,14 +1,23 @@
 """`register`."""
 
+import re
+
 from yoloforge import console
 from yoloforge.errors import ModelError, YoloforgeError
 from yoloforge.project import Project
 from yoloforge.reporting import models
 from yoloforge.reporting.tracking import Courier
 
+_TARGET = re.compile(r"([\w.-]+)(?:@(?!(?:latest|v\d+)$)([\w-]+))?", re.ASCII | re.IGNORECASE)
+
 
 def register(target: str, int8: bool) -> None:
-    project, (name, _, alias) = Project(), target.removeprefix("models:/").partition("@")
+    if not (parts := _TARGET.fullmatch(target)):
+        raise YoloforgeError(
+            f"{target}: write NAME or NAME@ALIAS, in letters, digits, _ and -. MLflow keeps the "
+            "aliases latest, v1, v2 and so on for itself"
+        )
+    project, (name, alias) = Project(), parts.groups("")
     file = project.exported_int8 if int8 else project.exported_onnx
     if not file.exists():
         setting = "set export.int8 to true, and " * int8

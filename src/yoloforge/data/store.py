@@ -4,7 +4,7 @@ A shard is the original image files, end to end. An image's COCO entry says wher
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,9 @@ class Split:
         """The positions of all its images, or of so many from all over it."""
         count = min(most, len(self))
         return [number * len(self) // count for number in range(count)]
+
+    def some_images(self, most: int) -> Iterator[Image.Image]:
+        return map(self.image, self.spread(most))
 
     def part(self, indices: Sequence[int]) -> Coco:
         """The labels of these images alone."""

@@ -1,6 +1,7 @@
 """The predictor. `evaluate`, `predict`, MLflow and Python programs all detect through it."""
 
 import os
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from yoloforge import console
 from yoloforge.data.exporting import LabelFormat
 from yoloforge.data.images import Letterbox
 from yoloforge.deploy.media import Source, Sources, as_image, items_in
-from yoloforge.deploy.outputs import writer
+from yoloforge.deploy.outputs import saved
 from yoloforge.deploy.predictions import OnError, Prediction, predictions
 from yoloforge.deploy.runtimes import Runtime, as_input, load_runtime
 from yoloforge.evaluation.detections import Detections, select
@@ -62,6 +63,5 @@ class Detector:
     ) -> None:
         """Writes drawn copies and detections.json, or with `labels` a dataset in that format."""
         items = items_in(sources, out := Path(out))
-        with writer(out, labels, self.card.classes) as write:
-            for prediction in predictions(partial(self, confidence=confidence), items, on_error):
-                write(prediction)
+        found = predictions(partial(self, confidence=confidence), items, on_error)
+        deque(saved(found, out, labels, self.card.classes), maxlen=0)

@@ -3,9 +3,9 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from itertools import count
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain, count
 from pathlib import Path
 
 import cv2
@@ -13,7 +13,7 @@ import numpy as np
 
 from yoloforge.data.exporting import LabelFormat, write_yolo_yaml, yolo_row
 from yoloforge.data.tree import walk
-from yoloforge.deploy.media import is_media
+from yoloforge.deploy.media import MANIFEST, is_media
 from yoloforge.deploy.predictions import Prediction
 from yoloforge.errors import DatasetError
 from yoloforge.files import json_list
@@ -23,20 +23,28 @@ RESULTS_FILE = "detections.json"
 Write = Callable[[Prediction], object]
 
 
-def writer(
-    out: Path, labels: LabelFormat | None, classes: Sequence[str]
-) -> AbstractContextManager[Write]:
-    """Drawn copies replace earlier ones. Labels never do, since someone may have corrected them."""
+def saved(
+    predictions: Iterator[Prediction], out: Path, labels: LabelFormat | None, classes: Sequence[str]
+) -> Generator[Prediction, None, None]:
+    """Yields each once it is written. Nothing is touched before there is one.
+
+    Files are written in place, so that hours of work survive an interruption. Drawn copies replace
+    earlier ones. Labels never do, since someone may have corrected them.
+    """
     if labels not in (None, "coco", "yolo"):
         raise ValueError(f"labels is {labels!r}, but should be 'coco', 'yolo' or None")
     if out.is_file() or (labels and out.exists() and any(out.iterdir())):
-        raise DatasetError(f"{out} is not empty; give a new folder")
-    if out.exists() and not (out / RESULTS_FILE).exists() and any(map(is_media, walk(out))):
-        raise DatasetError(f"{out} has pictures that it could overwrite; give a new folder")
-    out.mkdir(parents=True, exist_ok=True)
-    if labels is None:
-        return _drawn(out)
-    return _coco(out, classes) if labels == "coco" else _yolo(out, classes)
+        raise DatasetError(f"{out} is not an empty folder; give a new one")
+    if out.exists() and not (out / MANIFEST).exists():
+        for path in walk(out):
+            if is_media(path) or path.name == RESULTS_FILE:
+                raise DatasetError(f"{out} has files that it could overwrite; give a new folder")
+    if first := next(predictions, None):
+        out.mkdir(parents=True, exist_ok=True)
+        with {None: _drawn, "coco": _coco, "yolo": _yolo}[labels](out, classes) as write:
+            for prediction in chain([first], predictions):
+                write(prediction)
+                yield prediction
 
 
 def _place(folder: Path, name: str) -> Path:
@@ -45,25 +53,40 @@ def _place(folder: Path, name: str) -> Path:
 
 
 @contextmanager
-def _drawn(out: Path) -> Iterator[Write]:
+def _drawn(out: Path, _classes: Sequence[str]) -> Iterator[Write]:
     video = cv2.VideoWriter()
 
-    def write(prediction: Prediction) -> None:
-        add(prediction.as_json())
-        if prediction.frame is None:
-            prediction.drawn().save(_place(out, f"{prediction.name}.jpg"), quality=92)
-            return
-        if prediction.frame == 0:  # which closes the one before
-            path, codec = _place(out, f"{prediction.name}.mp4"), cv2.VideoWriter.fourcc(*"mp4v")
-            rate, size = prediction.frames_per_second or 25, prediction.image.size
-            if not video.open(str(path), cv2.CAP_FFMPEG, codec, round(rate, 2), size):
-                raise DatasetError(f"{path}: OpenCV cannot write it, at {rate:g} frames a second")
-        video.write(cv2.cvtColor(np.asarray(prediction.drawn()), cv2.COLOR_RGB2BGR))
+    def claim(name: str) -> Path:
+        if (out / name).exists():
+            raise DatasetError(f"{out / name} is not ours to overwrite; give a new folder")
+        print(json.dumps(name), file=manifest, flush=True)
+        return _place(out, name)
 
-    with ExitStack() as stack:
+    def write(prediction: Prediction) -> None:
+        if prediction.frame is None:
+            prediction.drawn().save(claim(f"{prediction.name}.jpg"), quality=92)
+        else:
+            if prediction.frame == 0:
+                _start(video, claim(f"{prediction.name}.mp4"), prediction)
+            video.write(cv2.cvtColor(np.asarray(prediction.drawn()), cv2.COLOR_RGB2BGR))
+        add(prediction.as_json())
+
+    with (out / MANIFEST).open("a+") as manifest, ExitStack() as stack:
+        manifest.seek(0)
+        for earlier in (out / json.loads(line) for line in manifest):
+            if earlier.resolve().is_relative_to(out.resolve()):
+                earlier.unlink(missing_ok=True)
+        manifest.truncate(0)
         stack.callback(video.release)
-        add = stack.enter_context(json_list(stack.enter_context((out / RESULTS_FILE).open("w"))))
+        add = stack.enter_context(json_list(stack.enter_context(claim(RESULTS_FILE).open("w"))))
         yield write
+
+
+def _start(video: cv2.VideoWriter, path: Path, first: Prediction) -> None:
+    """This also ends the video that it was writing."""
+    codec, rate = cv2.VideoWriter.fourcc(*"mp4v"), round(first.frames_per_second or 25, 2)
+    if not video.open(str(path), cv2.CAP_FFMPEG, codec, rate, first.image.size):
+        raise DatasetError(f"{path}: OpenCV cannot write it, at {rate:g} frames a second")
 
 
 def _keep_image(prediction: Prediction, out: Path) -> str:

@@ -46,3 +46,5 @@ def predictions(
                 yield Prediction(**vars(picture), detections=detect(picture.image))
         except DatasetError as error:
             on_error(str(error))
+        except OSError as error:  # Pillow reads an image that it was given only now
+            on_error(f"{getattr(item.source, 'filename', item.name)}: {error}")

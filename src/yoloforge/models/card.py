@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from yoloforge.config import Design, coarsest_stride
+from yoloforge.config import SWITCHES, Design, coarsest_stride
 from yoloforge.errors import ModelError
 from yoloforge.models.families import (
     FAMILIES,
@@ -59,7 +59,7 @@ class Card(Design):
     @property
     def switches(self) -> dict[str, Any]:
         """Where the network departs from the published one, or says outright that it does not."""
-        names = ("activation", "e_elan", "implicit", "rep_conv")
+        names = ("activation", *SWITCHES)
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     @property

@@ -15,6 +15,8 @@ from yoloforge.models.card import Card
 from yoloforge.models.families import Anchors
 
 BOX, OBJECTNESS, CLASSES = slice(0, 4), 4, slice(5, None)
+_OBJECTNESS_COLUMN = slice(4, 5)
+"""What is exported keeps its axes: OpenCV loses count of them otherwise."""
 
 BINS = 16
 SIDES, POINT_CLASSES = slice(0, 4 * BINS), slice(4 * BINS, None)
@@ -36,8 +38,12 @@ class Grid(nn.Module, ABC):
     """[level, anchor]: the slot of the top left cell."""
     level: Tensor
     """[slot]"""
-    priors: Tensor
-    """[slot, 5]: column, row, stride, anchor width and anchor height."""
+    slot_cell_xy: Tensor
+    """[slot, 2]. These three stand apart, as not every ONNX runtime can split a constant."""
+    slot_stride: Tensor
+    """[slot, 1]"""
+    slot_anchor_wh: Tensor
+    """[slot, 2]"""
 
     def __init__(self, anchors: Anchors, strides: Sequence[int], height: int, width: int) -> None:
         super().__init__()
@@ -50,21 +56,24 @@ class Grid(nn.Module, ABC):
             for anchor_wh in level:
                 shared = torch.tensor([stride, *anchor_wh], dtype=torch.float32)
                 planes.append(torch.cat([cells_xy, shared.expand(len(cells_xy), 3)], 1))
-        slots = torch.tensor([len(plane) for plane in planes])
+        slots, places = torch.tensor([len(plane) for plane in planes]), torch.cat(planes)
         buffers = {
             "anchors_wh": torch.tensor(anchors, dtype=torch.float32),
             "strides": torch.tensor(strides, dtype=torch.float32),
             "cells_wh": torch.tensor([(columns, rows) for _, rows, columns in self.levels]),
             "first_slot": (slots.cumsum(0) - slots).view(len(strides), -1),
             "level": torch.repeat_interleave(slots.view(len(strides), -1).sum(1)),
-            "priors": torch.cat(planes),
+            "slot_cell_xy": places[:, :2].clone(),
+            "slot_stride": places[:, 2:3].clone(),
+            "slot_anchor_wh": places[:, 3:].clone(),
         }
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor, persistent=False)
 
     def places(self, slots: Tensor | None = None) -> list[Tensor]:
         """The cell [..., 2], stride [..., 1] and anchor [..., 2] of all slots, or of these."""
-        return list((self.priors if slots is None else self.priors[slots]).split([2, 1, 2], -1))
+        columns = [self.slot_cell_xy, self.slot_stride, self.slot_anchor_wh]
+        return columns if slots is None else [column[slots] for column in columns]
 
     @abstractmethod
     def boxes(self, logits: Tensor, slots: Tensor | None = None) -> Tensor:
@@ -88,7 +97,7 @@ class Yolov7Grid(Grid):
         return _around((cell_xy + offset_xy - 0.5) * stride, growth_wh.square() * anchor_wh)
 
     def scores(self, logits: Tensor) -> Tensor:
-        objectness, classes = logits[..., OBJECTNESS, None].sigmoid(), logits[..., CLASSES]
+        objectness, classes = logits[..., _OBJECTNESS_COLUMN].sigmoid(), logits[..., CLASSES]
         is_trained = classes.shape[-1] > 1
         return objectness * classes.sigmoid() if is_trained else objectness
 
@@ -104,7 +113,7 @@ class Yolov2Grid(Grid):
         return _around((cell_xy + offset_xy.sigmoid()) * stride, size_wh)
 
     def scores(self, logits: Tensor) -> Tensor:
-        return logits[..., OBJECTNESS, None].sigmoid() * logits[..., CLASSES].softmax(-1)
+        return logits[..., _OBJECTNESS_COLUMN].sigmoid() * logits[..., CLASSES].softmax(-1)
 
 
 class PointGrid(Grid):
@@ -122,7 +131,8 @@ class PointGrid(Grid):
 
     def boxes(self, logits: Tensor, slots: Tensor | None = None) -> Tensor:
         bins = torch.arange(BINS, dtype=logits.dtype, device=logits.device)
-        cells = logits[..., SIDES].unflatten(-1, (4, BINS)).softmax(-1) @ bins
+        beliefs = logits[..., SIDES].unflatten(-1, (4, BINS)).softmax(-1)
+        cells = (beliefs @ bins[:, None]).flatten(-2)
         before_xy, after_xy = (cells * self.places(slots)[1]).split(2, -1)
         return torch.cat([self.points(slots) - before_xy, self.points(slots) + after_xy], -1)
 

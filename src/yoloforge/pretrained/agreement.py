@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from yoloforge.config import ModelParams, Params
+from yoloforge.config import SWITCHES, ModelParams, Params
 from yoloforge.errors import ParamsError, listing
 from yoloforge.models.card import Card
 from yoloforge.models.cost import parts_of
@@ -17,7 +17,6 @@ from yoloforge.pretrained.transfer import transfer
 from yoloforge.space import shapes
 
 _SIZES = ("name", "depth", "width", "compound", "backbone")
-_SWITCHES = ("e_elan", "implicit", "rep_conv")
 
 
 def fixed_settings(source: Card) -> dict[str, Any]:
@@ -62,7 +61,7 @@ def check_agreement(model: ModelParams, source: Card, where: str = "model") -> N
 
     if layers(inherit(Card.of(model, source.classes, source.anchors), source)) == layers(source):
         return
-    chosen = [name for name in _SWITCHES if getattr(model, name) is not None]
+    chosen = [name for name in SWITCHES if getattr(model, name) is not None]
     needed = fixed_settings(source) | {n: getattr(source.blueprint, n, None) for n in chosen}
     lines = [
         f"{where}.{name}: is {json.dumps(getattr(model, name))}, but they need {json.dumps(value)}"

@@ -20,10 +20,10 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import Array, DataType, Object, Property
 
 from yoloforge.errors import ModelError
-from yoloforge.files import file_digest
+from yoloforge.files import digest, file_digest
 from yoloforge.imports import SITE, reach
 
-_LOADER = "yoloforge.deploy.served"
+_LOADER = "deploy.served"
 _REQUIREMENTS = ("mlflow", "numpy", "onnxruntime", "opencv-python-headless", "pillow", "rich")
 """All that the loader needs of an environment that serves it."""
 _FILE, _FILE_TAG = "model.onnx", "file_hash"
@@ -55,7 +55,10 @@ def register(client: MlflowClient, experiment: str, file: Path, name: str, alias
     """Gives the version, which is an earlier one if that is of the same logged model."""
     model = next((m for m in _logged(client, experiment, file) if m.status == "READY"), None)
     if model is None:
-        raise ModelError(f"MLflow has no record of {file}; log it: dvc repro --force -s export")
+        raise ModelError(
+            f"MLflow has not logged {file} from this folder, as in a project that was cloned or "
+            "moved; run `dvc repro --force --single-item export` first"
+        )
     try:
         with suppress(MlflowException):  # if it is not just that the name is taken, the next fails
             client.create_registered_model(name)
@@ -80,9 +83,15 @@ def fetch(tracking_uri: str, uri: str, folder: Path) -> Path:
             uri, dst_path=str(folder), tracking_uri=tracking_uri, registry_uri=tracking_uri
         )
     except MlflowException as error:
-        raise ModelError(f"{uri}: {error.message} See `yoloforge register`") from None
+        raise ModelError(
+            f"{uri}: {error.message.rstrip('.')}. Write models:/NAME@ALIAS or models:/NAME/VERSION,"
+            " as `yoloforge register` gave it"
+        ) from None
     if not (file := folder / "data" / _FILE).is_file():
-        raise ModelError(f"{uri}: not a yoloforge model; see `yoloforge register`")
+        raise ModelError(
+            f"{uri}: MLflow has no model of yoloforge's there. It keeps absolute paths, so if the "
+            "project has moved, run `yoloforge register` again"
+        )
     return file
 
 
@@ -92,17 +101,23 @@ def _logged(client: MlflowClient, experiment: str, file: Path) -> list[LoggedMod
 
 
 def _packaged(file: Path, confidence: float, logged: LoggedModel, scratch: Path) -> Path:
-    """With the predictor's own code, so that it gives these boxes under any later release."""
-    for source in reach(_LOADER)[0]:
-        (copy := scratch / source.relative_to(SITE)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, copy)
+    """With the predictor's own code, so that it gives these boxes under any later release.
+
+    The copy has a name of its own, or it and an installed yoloforge would stand in for each other.
+    """
+    sources = reach(f"yoloforge.{_LOADER}")[0]
+    package = f"yoloforge_{digest(sorted(map(file_digest, sources)))[:8]}"
+    for source in sources:
+        copy = scratch / package / source.relative_to(SITE / "yoloforge")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(source.read_bytes().replace(b"from yoloforge", f"from {package}".encode()))
     model = Model(run_id=logged.source_run_id, model_id=logged.model_id)
     model.add_flavor("onnx", data=f"data/{_FILE}", onnx_version=metadata.version("onnx"))
     mlflow.pyfunc.save_model(
         folder := scratch / "model",
-        loader_module=_LOADER,
+        loader_module=f"{package}.{_LOADER}",
         data_path=str(shutil.copyfile(file, scratch / _FILE)),
-        code_paths=[str(scratch / "yoloforge")],
+        code_paths=[str(scratch / package)],
         mlflow_model=model,
         signature=_signature(confidence),
         pip_requirements=[f"{name}=={metadata.version(name)}" for name in _REQUIREMENTS],

@@ -29,6 +29,7 @@ def _starter() -> int | None:
     """The process that started this one, unless that has gone and another session's took over."""
     with suppress(psutil.NoSuchProcess, ProcessLookupError):
         parent = psutil.Process(os.getppid())
+        # DVC starts a stage through `sh -c`, and some shells stay on as its parent.
         is_shell = "-c" in (words := parent.cmdline()) and sys.argv[0] in words[-1]
         starter = parent.ppid() if is_shell else parent.pid
         return starter if os.getsid(starter) == os.getsid(0) else None
