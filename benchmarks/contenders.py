@@ -179,25 +179,24 @@ def _train_peer(
         "splits": splits,
         "out": str(out),
     }
-    began = time.time()
-    run_peer(python, "train.py", order, out)
+    command, began = [python, _HERE / "peers/train.py", json.dumps(order)], time.time()
+    run_logged(command, out, out / "log", peer_settings(out))
     result = read_json(out / "result.json")
     return result | {"seconds": result["ended"] - began}
 
 
-def run_peer(python: Path, script: str, order: dict, out: Path) -> None:
-    """Offline, with every core, and with its settings and log in `out`."""
+def peer_settings(out: Path) -> dict[str, str]:
+    """Offline, with every core, and with its own files in `out`."""
     # ultralytics downloads this font, for plots that are switched off, unless it finds one.
     (out / "Ultralytics").mkdir(exist_ok=True)
     (out / "Ultralytics/Arial.ttf").touch()
-    settings = {
+    return {
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))),
         "YOLO_AUTOINSTALL": "false",
         "YOLO_CONFIG_DIR": str(out),
         "YOLO_OFFLINE": "true",
     }
-    run_logged([python, _HERE / "peers" / script, json.dumps(order)], out, out / "log", settings)
 
 
 def _fresh(folder: Path) -> Path:

@@ -1,114 +1,133 @@
 """From image file to boxes: our exports and ultralytics' nano models as ONNX, in turns.
 
-It takes the models that time_to_accuracy.py has trained, and adds INT8 to our exports.
+It takes the peers that time_to_accuracy.py has trained, and trains ours at their input size.
 """
 
 import argparse
+import json
+import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE, Popen
+from typing import NamedTuple
 
-from contenders import PEERS, Arena, install_peers, run_logged, run_peer
+import numpy as np
+from contenders import PEERS, Arena, install_peers, ours, peer_settings
+from time_to_accuracy import kept
 
 from yoloforge import Detector, console
 from yoloforge.deploy.runtimes import in_pytorch
 from yoloforge.evaluation.detections import SCORING_CONFIDENCE
-from yoloforge.files import read_json
-from yoloforge.models.storage import load_network, read_card
+from yoloforge.models.storage import load_network
 from yoloforge.program import run_program
-from yoloforge.scaffold import params_with
 
-_TURNS = 7
+_TURNS = 30
 _CONFIDENCE = 0.25
+_SETTLING_S = 0.2
+"""For the threads of the one before to stop spinning."""
+
+
+class Contender(NamedTuple):
+    size: Sequence[int]
+    detections: list[dict]
+    one_pass: Callable[[], list[float]]
+    """Gives the median milliseconds of the network, and from file to boxes."""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="WORK/DATASET, as time_to_accuracy.py left it")
-    parser.add_argument("side", type=int, help="the input that the peers were trained at")
+    parser.add_argument("work", type=Path, help="as time_to_accuracy.py left it")
+    parser.add_argument("dataset", metavar="PATH:SIDE", help="as it was given there")
+    parser.add_argument("--minutes", type=float, default=10, help="that the peers were given")
     arguments = parser.parse_args()
-    folder = arguments.folder.resolve()
-    arena, python = Arena(folder, folder, arguments.side), install_peers(folder.parent / "peers")
-    files = sorted((folder / "whole/images/test").iterdir())
+    work, (source, side) = arguments.work.resolve(), arguments.dataset.rsplit(":", 1)
+    arena = Arena(Path(source).resolve(), folder := work / Path(source).name, int(side))
+    python, files = install_peers(work / "peers"), sorted(folder.glob("whole/images/test/*"))
+    settings = [f"model.resolution={side}", "export.int8=true"]
+    train = partial(ours, arena, "same-input", arguments.minutes, settings)
+    trained = kept(arena, "same-input", arguments.minutes, train)
+    console.say(f"Ours trained for {trained.epochs} epochs in {trained.seconds:.0f} s.")
 
-    turns: dict[str, Callable[[], dict]] = {}
-    for name, load in exports_of(folder / "same-time").items():
-        turns[f"yoloforge, {name}"] = partial(ours, load, arena, files)
-    card = read_card(folder / "same-time/build/export/model.safetensors")
-    size = [-(-round(share * arguments.side) // 32) * 32 for share in card.extent]
-    for model in PEERS:
-        if PEERS[model] == "ultralytics" and (out := folder / f"{model}-whole").exists():
-            turns[f"{model}, ONNX"] = partial(theirs, out, size, python, arena, files)
+    exports = exports_of(folder / "same-input")
+    contenders = {name: our_turn(detector, arena, files) for name, detector in exports.items()}
+    size = exports["ONNX"].card.input_size
+    with ExitStack() as stack:
+        for model in (model for model, trainer in PEERS.items() if trainer == "ultralytics"):
+            if (out := folder / f"{model}-whole").exists():
+                contenders[model] = stack.enter_context(their_turn(out, size, python, arena, files))
+        times: dict[str, list[list[float]]] = {name: [] for name in contenders}
+        for name in console.track(_TURNS * list(times), "Timing", _TURNS * len(times)):
+            time.sleep(_SETTLING_S)
+            times[name].append(contenders[name].one_pass())
 
-    results: dict[str, list[dict]] = {name: [] for name in turns}
-    for name in console.track(_TURNS * list(turns), "Timing", _TURNS * len(turns)):
-        results[name].append(turns[name]())
-    rows = [
-        (
-            name,
-            "{} x {}".format(*own[0]["size"]),
-            f"{arena.score('test', own[0]['detections'])['ap']:.4f}",
-            *(
-                f"{statistics.median(turn[key] for turn in own):.2f}"
-                for key in ("network_ms", "ms")
-            ),
+    rows = []
+    for name, (size, detections, _) in contenders.items():
+        ratios = np.array(times[name])[:, 1] / np.array(times["ONNX"])[:, 1]
+        rows.append(
+            (
+                name,
+                "{} x {}".format(*size),
+                f"{arena.score('test', detections)['ap']:.4f}",
+                *(f"{ms:.2f}" for ms in np.median(times[name], 0)),
+                "{:.2f} ({:.2f} to {:.2f})".format(*np.percentile(ratios, (50, 25, 75))),
+            )
         )
-        for name, own in results.items()
-    ]
-    console.table(["model", "input", "test AP", "network, ms", "file to boxes, ms"], rows)
+    header = "test AP", "network, ms", "file to boxes, ms", "times our ONNX (quartiles)"
+    console.table(["model", "input", *header], rows)
 
 
-def exports_of(project: Path) -> dict[str, Callable[[], Detector]]:
-    params = project / "params.yaml"
-    params.write_text(params_with({"export.int8": True}, params)[0])
-    run_logged(["dvc", "repro", "--single-item", "export"], project, project.with_suffix(".log"))
+def exports_of(project: Path) -> dict[str, Detector]:
     files = {"fused": "model.safetensors", "ONNX": "model.onnx", "INT8": "model.int8.onnx"}
-    loaders = {
-        name: partial(Detector.load, project / "build/export" / f) for name, f in files.items()
-    }
-
-    def unfused() -> Detector:
-        network = load_network(project / "build/train/weights.safetensors")
-        network.card = loaders["fused"]().card
-        return Detector(in_pytorch(network), network.card)
-
-    return {"unfused": unfused, **loaders}
+    loaded = {name: Detector.load(project / "build/export" / file) for name, file in files.items()}
+    unfused = load_network(project / "build/train/weights.safetensors")
+    unfused.card = loaded["fused"].card
+    return {"unfused": Detector(in_pytorch(unfused), unfused.card), **loaded}
 
 
-def ours(load: Callable[[], Detector], arena: Arena, files: list[Path]) -> dict:
-    detector, ids, times, in_network = load(), arena.split("test").class_ids, [], []
-    found = [detector(file, SCORING_CONFIDENCE).as_coco(int(file.stem), ids) for file in files]
-
+def our_turn(detector: Detector, arena: Arena, files: list[Path]) -> Contender:
     def timed(record: list[float], function: Callable, *arguments: object) -> object:
         began = time.perf_counter()
         result = function(*arguments)
         record.append(1000 * (time.perf_counter() - began))
         return result
 
-    detector.runtime = partial(timed, in_network, detector.runtime)
-    for file in 3 * files:
-        timed(times, detector, file, _CONFIDENCE)
-    return {
-        "size": detector.card.input_size,
-        "ms": statistics.median(times),
-        "network_ms": statistics.median(in_network),
-        "detections": [row for rows in found for row in rows],
-    }
+    def one_pass() -> list[float]:
+        in_network, whole = [], []
+        watched = Detector(partial(timed, in_network, detector.runtime), detector.card)
+        for file in files:
+            timed(whole, watched, file, _CONFIDENCE)
+        return list(map(statistics.median, (in_network, whole)))
+
+    ids = arena.split("test").class_ids
+    found = [detector(file, SCORING_CONFIDENCE).as_coco(int(file.stem), ids) for file in files]
+    return Contender(detector.card.input_size, [row for rows in found for row in rows], one_pass)
 
 
-def theirs(out: Path, size: list[int], python: Path, arena: Arena, files: list[Path]) -> dict:
+@contextmanager
+def their_turn(
+    out: Path, size: Sequence[int], python: Path, arena: Arena, files: list[Path]
+) -> Iterator[Contender]:
+    def one_pass() -> list[float]:
+        print(_CONFIDENCE, file=peer.stdin, flush=True)
+        return json.loads(peer.stdout.readline())
+
     order = {
         "weights": str(out / "train/weights/last.pt"),
         "height_and_width": size[::-1],
         "files": list(map(str, files)),
-        "out": str(out / "timed.json"),
     }
-    run_peer(python, "detect.py", order, out)
-    result, ids = read_json(out / "timed.json"), list(arena.split("test").class_ids.values())
-    rows = [row | {"category_id": ids[row["category_id"]]} for row in result["detections"]]
-    return result | {"size": size, "detections": rows}
+    command = [python, Path(__file__).with_name("peers") / "detect.py", json.dumps(order)]
+    settings, ids = os.environ | peer_settings(out), list(arena.split("test").class_ids.values())
+    with (
+        (out / "log").open("a") as log,
+        Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True, env=settings) as peer,
+    ):
+        rows = json.loads(peer.stdout.readline())
+        yield Contender(size, [r | {"category_id": ids[r["category_id"]]} for r in rows], one_pass)
 
 
 if __name__ == "__main__":

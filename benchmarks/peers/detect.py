@@ -1,18 +1,21 @@
-"""Times a trained ultralytics model as ONNX, from file to boxes. It runs in their environment."""
+"""Runs a trained ultralytics model as ONNX, from file to boxes. It runs in their environment.
+
+It writes its detections, and then for each line that it reads, the times of one pass.
+"""
 
 import json
 import statistics
 import sys
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
+from typing import TextIO
 
-from ultralytics import YOLO
 
+def main(answers: TextIO, weights: str, height_and_width: list[int], files: list[str]) -> None:
+    from ultralytics import YOLO
 
-def main(weights: str, height_and_width: list[int], files: list[str], out: str) -> None:
-    exported = Path(weights).with_suffix(".onnx")
-    if not exported.exists():
-        YOLO(weights).export(format="onnx", imgsz=height_and_width)
+    exported = YOLO(weights).export(format="onnx", imgsz=height_and_width)
     peer, rows = YOLO(exported, task="detect"), []
     options = {"imgsz": height_and_width, "verbose": False}
     for file in files:
@@ -21,15 +24,19 @@ def main(weights: str, height_and_width: list[int], files: list[str], out: str) 
         for (x1, y1, x2, y2), score, label in zip(*columns, strict=True):
             row = {"image_id": int(Path(file).stem), "category_id": int(label), "score": score}
             rows.append(row | {"bbox": [x1, y1, x2 - x1, y2 - y1]})
-    times, in_network = [], []
-    for file in 3 * files:
-        began = time.perf_counter()
-        (result,) = peer(file, conf=0.25, **options)
-        times.append(1000 * (time.perf_counter() - began))
-        in_network.append(result.speed["inference"])
-    medians = {"ms": statistics.median(times), "network_ms": statistics.median(in_network)}
-    Path(out).write_text(json.dumps({**medians, "detections": rows}))
+    print(json.dumps(rows), file=answers, flush=True)
+
+    for confidence in map(float, sys.stdin):
+        whole, in_network = [], []
+        for file in files:
+            began = time.perf_counter()
+            (result,) = peer(file, conf=confidence, **options)
+            whole.append(1000 * (time.perf_counter() - began))
+            in_network.append(result.speed["inference"])
+        print(list(map(statistics.median, (in_network, whole))), file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    pipe = sys.stdout
+    with redirect_stdout(sys.stderr):
+        main(pipe, **json.loads(sys.argv[1]))

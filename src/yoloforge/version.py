@@ -10,9 +10,9 @@ from yoloforge.files import digest, file_digest
 
 @cache
 def exact_version() -> str:
-    """With the two libraries that decide what a worker computes."""
+    """With the libraries that decide what a worker computes."""
     package = Path(__file__).parent
     sources = [path for path in package.rglob("*.py") if package / "template" not in path.parents]
     own = f"{__version__}+{digest(sorted(map(file_digest, sources)))[:8]}"
-    torch, pillow = (metadata.version(name).partition("+")[0] for name in ("torch", "pillow"))
-    return f"{own} (torch {torch}, pillow {pillow})"
+    names = "torch", "pillow", "opencv-python-headless"
+    return f"{own} ({', '.join(f'{n} ' + metadata.version(n).partition('+')[0] for n in names)})"

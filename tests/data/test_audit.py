@@ -9,7 +9,8 @@ from support import audit, coco_document, easy_dataset, ingest, picture, write
 from writers import add_image, boxes_of, found, scene, splits_of
 
 from yoloforge.data import cores, writing
-from yoloforge.data.images import Letterbox, decode
+from yoloforge.data.images import decode
+from yoloforge.data.letterbox import Letterbox
 from yoloforge.data.splits import split_named
 from yoloforge.data.store import Split
 from yoloforge.errors import DatasetError

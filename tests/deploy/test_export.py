@@ -9,11 +9,12 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from support import REPOSITORY, blotches, export_to, manual_block, small_card, used_network
 
 from yoloforge import Detector
-from yoloforge.data.images import Letterbox
+from yoloforge.data.letterbox import Letterbox
 from yoloforge.deploy.export import extent_for
 from yoloforge.deploy.onnx_files import save_onnx
 from yoloforge.deploy.runtimes import as_input, load_runtime
@@ -160,6 +161,8 @@ def test_any_image_fits_any_input_and_its_boxes_come_back(seed):
     )
     frame, whole = Letterbox(size, room), np.array([[0, 0, *size]], np.float32)
     left, top, right, bottom = frame.window
+    white = frame.pixels(Image.new("RGB", size, "white")) == 255
+    assert white.sum() == white[top:bottom, left:right].size
     assert min(left, top) == 0 and right <= room[0] and bottom <= room[1]
     assert room[0] == right - left or room[1] == bottom - top
     assert frame.to_original(frame.to_input(whole)) == pytest.approx(whole, abs=0.01)
@@ -191,10 +194,11 @@ def test_the_graph_suppresses_as_the_predictor_does(exported, tmp_path, share, m
         assert not rows[len(table) :].any()
 
 
-@pytest.mark.parametrize("size", SIZES[:2])
+@pytest.mark.parametrize("size", [(96, 54), (40, 64)])
 def test_the_manuals_lines_use_the_file_by_itself(exported, tmp_path, monkeypatch, size):
     monkeypatch.chdir(tmp_path)
-    blotches(size).save("photo.jpg")
+    blocks = np.asarray(blotches(size)).repeat(3, 0).repeat(3, 1)  # which any filter shrinks alike
+    Image.fromarray(blocks).save("photo.jpg", "PNG")
     plain = Detector.load(exported / "model.onnx")
     card = replace(plain.card, confidence=float(plain("photo.jpg", 0.001).scores[9]))
     save_onnx(onnx.load(exported / "model.onnx"), card, "model.onnx", nms=True)
@@ -207,3 +211,16 @@ def test_the_manuals_lines_use_the_file_by_itself(exported, tmp_path, monkeypatc
     assert np.sort([row[2] for row in printed], 0) == pytest.approx(
         np.sort(wanted.boxes, 0), abs=0.01
     )
+
+
+@pytest.mark.parametrize("size", [(640, 480), (641, 479), (1999, 1201), (50, 37)])
+def test_resizing_keeps_places_and_averages_fine_detail(size):
+    frame, (x, y) = Letterbox(size, INPUT), np.meshgrid(*map(np.arange, size))
+    left, top, right, bottom = frame.window
+    ramps = [255 * (x + 0.5) / size[0], 255 * (y + 0.5) / size[1], 255 * (x % 2 == y % 2)]
+    image = Image.fromarray(np.stack(ramps, -1).round().astype(np.uint8))
+    gaps = frame.pixels(image)[top:bottom, left:right] - np.int16(
+        image.resize((right - left, bottom - top), Image.Resampling.BILINEAR)
+    )
+    assert np.abs(gaps[..., :2]).max() <= 2
+    assert size[0] < INPUT[0] or np.abs(gaps[..., 2]).mean() < 8

@@ -7,7 +7,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from support import coco_document, load, shared, small_card
 
-from yoloforge.data.images import Letterbox
+from yoloforge.data.letterbox import Letterbox
 from yoloforge.evaluation.detections import NMS_IOU, select
 from yoloforge.evaluation.matching import Matches
 from yoloforge.evaluation.scoring import score

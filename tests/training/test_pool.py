@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import CPU, load, make_job, write
 
-from yoloforge.data.images import Letterbox
+from yoloforge.data.letterbox import Letterbox
 from yoloforge.data.store import Split
 from yoloforge.errors import DatasetError
 from yoloforge.training.decoded import DecodedSplit

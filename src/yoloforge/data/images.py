@@ -1,16 +1,13 @@
-"""Decoding images and fitting them to a model's input: one way, for training and for prediction."""
+"""Decoding images: one way, for training and for prediction."""
 
 import io
 import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from yoloforge.errors import DatasetError
@@ -90,46 +87,3 @@ def read_image(path: Path) -> Image.Image:
         raise UnreadableImageError(f"{path}: {error}") from None
     except OSError as error:
         raise UnreadableImageError(f"{path}: cannot be opened ({error.strerror})") from None
-
-
-@dataclass(frozen=True)
-class Letterbox:
-    """An image of `size`, scaled to fit an input and centred in it. Both are width and height."""
-
-    size: tuple[int, int]
-    input_size: tuple[int, int]
-
-    @classmethod
-    def square(cls, size: tuple[int, int], side: int) -> "Letterbox":
-        return cls(size, (side, side))
-
-    @cached_property
-    def window(self) -> tuple[int, int, int, int]:
-        """The box that the image fills in the input."""
-        room, own = min(zip(self.input_size, self.size, strict=True), key=lambda p: p[0] / p[1])
-        width, height = (max(1, round(side * room / own)) for side in self.size)
-        left, top = (self.input_size[0] - width) // 2, (self.input_size[1] - height) // 2
-        return left, top, left + width, top + height
-
-    def pixels(self, image: Image.Image) -> NDArray[np.uint8]:
-        """[y, x, 3]"""
-        left, top, right, bottom = self.window
-        padded = np.full((*self.input_size[::-1], 3), FILL, np.uint8)
-        # Averaging whole blocks of pixels first is several times quicker than the filter alone.
-        size = right - left, bottom - top
-        resized = image.resize(size, Image.Resampling.BILINEAR, reducing_gap=1)
-        padded[top:bottom, left:right] = np.asarray(resized)
-        return padded
-
-    def to_input(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
-        scale, offset = self._transform()
-        return boxes * scale + offset
-
-    def to_original(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
-        scale, offset = self._transform()
-        return ((boxes - offset) / scale).clip(0, np.array(self.size * 2, np.float32))
-
-    def _transform(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        left, top, right, bottom = self.window
-        scale = ((right - left) / self.size[0], (bottom - top) / self.size[1])
-        return np.array(scale * 2, np.float32), np.array((left, top) * 2, np.float32)

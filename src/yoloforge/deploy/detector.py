@@ -8,7 +8,7 @@ from pathlib import Path
 
 from yoloforge import console
 from yoloforge.data.exporting import LabelFormat
-from yoloforge.data.images import Letterbox
+from yoloforge.data.letterbox import Letterbox
 from yoloforge.deploy.media import Source, Sources, as_image, items_in
 from yoloforge.deploy.outputs import saved
 from yoloforge.deploy.predictions import OnError, Prediction, predictions

@@ -9,7 +9,7 @@ import onnx
 from PIL import Image
 
 from yoloforge.config import ExportParams
-from yoloforge.data.images import Letterbox
+from yoloforge.data.letterbox import Letterbox
 from yoloforge.data.store import Split
 from yoloforge.deploy.onnx_files import graph_of, save_onnx
 from yoloforge.deploy.runtimes import Array, as_input, in_pytorch, load_runtime

@@ -19,7 +19,7 @@ from yoloforge.models.network import Decoded, Network
 _PREPROCESSING = {
     "colour": "RGB",
     "layout": "NCHW",
-    "resize": "to fit, in proportion: the mean of whole blocks, then antialiased bilinear",
+    "resize": "to fit, in proportion: the mean of whole blocks of pixels, then bilinear",
     "place": "centre",
     "pad_value": FILL,
     "divide_by": 255,

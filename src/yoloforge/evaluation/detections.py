@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from yoloforge.data.images import Letterbox
+from yoloforge.data.letterbox import Letterbox
 from yoloforge.data.records import Box
 from yoloforge.data.store import to_xywh
 from yoloforge.models.card import Card
@@ -64,7 +64,7 @@ def select(
 
     The work is bounded by counts and never by the clock, so the result is always the same.
     """
-    slots, classes = np.nonzero(scores >= confidence)
+    slots, classes = np.divmod(np.flatnonzero(scores >= confidence), scores.shape[1])
     most = _CANDIDATES_PER_DETECTION * card.max_detections
     surest = np.argsort(-scores[slots, classes], kind="stable")[:most]
     slots, classes = slots[surest], classes[surest]

@@ -13,7 +13,8 @@ from PIL import Image
 
 from yoloforge import console
 from yoloforge.data.class_folders import class_folders
-from yoloforge.data.images import FILL, Letterbox, read_image
+from yoloforge.data.images import FILL, read_image
+from yoloforge.data.letterbox import Letterbox
 from yoloforge.data.records import Box
 from yoloforge.data.store import Split
 from yoloforge.errors import DatasetError

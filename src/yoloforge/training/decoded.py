@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 import PIL
 import torch
@@ -20,8 +21,8 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from yoloforge import console
-from yoloforge.data import images, store
-from yoloforge.data.images import Letterbox
+from yoloforge.data import images, letterbox, store
+from yoloforge.data.letterbox import Letterbox
 from yoloforge.data.store import Split
 from yoloforge.errors import DatasetError
 from yoloforge.files import digest, file_digest, replacing, write_bytes
@@ -92,8 +93,8 @@ class DecodedSplit:
     @classmethod
     def of(cls, split: Split, side: int, cache: Path) -> "DecodedSplit":
         """Once its labels are in the cache, the split's COCO file is not parsed."""
-        files = (Path(str(file)) for file in (images.__file__, store.__file__, __file__))
-        recipe = side, PIL.__version__, [file_digest(file) for file in files]
+        files = images.__file__, letterbox.__file__, store.__file__, __file__
+        recipe = side, PIL.__version__, cv2.__version__, [file_digest(Path(str(f))) for f in files]
         index = cache / "decoded" / f"{digest(split.digest, recipe)}.safetensors"
         if not index.exists():
             pixels = digest([entry["sha256"] for entry in split.images], recipe)

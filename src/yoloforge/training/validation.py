@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import distributed
 
 from yoloforge import console
-from yoloforge.data.images import Letterbox
+from yoloforge.data.letterbox import Letterbox
 from yoloforge.data.store import Split
 from yoloforge.evaluation.detections import SCORING_CONFIDENCE, Detections, select
 from yoloforge.models.network import Decoded, Network
