@@ -90,7 +90,7 @@ def fetch(tracking_uri: str, uri: str, folder: Path) -> Path:
     if not (file := folder / "data" / _FILE).is_file():
         raise ModelError(
             f"{uri}: MLflow has no model of yoloforge's there. It keeps absolute paths, so if the "
-            "project has moved, run `yoloforge register` again"
+            "project has moved, export and register again"
         )
     return file
 
