@@ -13,6 +13,7 @@ import time
 import urllib.request
 from contextlib import contextmanager
 
+import numpy as np
 import onnx
 import psutil
 import pytest
@@ -147,7 +148,9 @@ def test_case_31_int8_keeps_its_scores_and_the_report_has_every_export(project):
     ]
     assert score(labels, found).scores["ap"] == pytest.approx(exports["INT8"]["ap"], abs=1e-6)
     assert exports["INT8"]["ap"] > ap - 0.1 > 0.1
-    assert len({row["score"] for row in found}) > 256  # more than eight bits could hold
+    images = np.random.default_rng(0).random((2, 3, *detector.card.input_size[::-1]), np.float32)
+    for output in detector.runtime(images):
+        assert len(np.unique(output)) > 256  # more than eight bits could hold
     graph = onnx.load(file).graph
     kernels = [t for t in graph.initializer if len(t.dims) == 4 and min(t.dims[:2]) > 1]
     assert sum(t.data_type != onnx.TensorProto.INT8 for t in kernels) == 3 < len(kernels)
