@@ -5,11 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from yoloforge import console
 from yoloforge.data.store import Split
 from yoloforge.deploy.detector import Detector
+from yoloforge.deploy.results import results_in
 from yoloforge.deploy.timing import milliseconds
-from yoloforge.evaluation.detections import SCORING_CONFIDENCE
 from yoloforge.evaluation.matching import Matches
 from yoloforge.evaluation.precision import best_confidence, standard_aps
 
@@ -31,11 +30,8 @@ class Measurement:
 
 def measure(file: Path, val: Split, detector: Detector | None = None) -> Measurement:
     """`detector` is for a file that is to run as it is, where loading would fuse it."""
-    detector, indices, results = detector or Detector.load(file), val.spread(MOST_IMAGES), []
-    for index in console.track(indices, "Scoring on val", len(indices)):
-        found = detector(val.image(index), SCORING_CONFIDENCE)
-        results += found.as_coco(val.images[index]["id"], val.class_ids)
-    matches = Matches.of(val.part(indices), results)
+    detector, indices = detector or Detector.load(file), val.spread(MOST_IMAGES)
+    matches = Matches.of(val.part(indices), results_in(detector, val, indices))
     grey = np.full((1, 3, *detector.card.input_size[::-1]), 0.5, np.float32)
     return Measurement(
         **standard_aps(matches),

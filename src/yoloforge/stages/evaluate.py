@@ -1,14 +1,13 @@
 """The exported ONNX model and the original images -> predictions, scores and plots."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from yoloforge import console
 from yoloforge.config import input_sides
 from yoloforge.data.records import HELD_OUT
 from yoloforge.data.store import Split
 from yoloforge.deploy.detector import Detector
-from yoloforge.evaluation.detections import SCORING_CONFIDENCE
+from yoloforge.deploy.results import results_in
 from yoloforge.evaluation.scoring import Scored, Scores, score
 from yoloforge.files import read_json, write_json
 from yoloforge.models.card import Card
@@ -47,7 +46,7 @@ def score_splits(detector: Detector, results: Results, names: Sequence[str]) -> 
     scored = {}
     for name in names:
         split = Split(results.dataset, name)
-        found = _predict(detector, split)
+        found = results_in(detector, split)
         write_json(results.predictions(name), found, indent=None)
         scored[name] = score(split.coco, found)
         if fixes := split.coco["info"].get("fixes"):
@@ -66,16 +65,8 @@ def _score_at_other_sizes(project: Project, card: Card) -> dict[int, dict[str, S
     splits, by_side = [Split(project.dataset, name) for name in HELD_OUT], {}
     for side in sorted(sides):
         detector = Detector.load(project.exported_weights, resolution=side)
-        by_side[side] = {s.name: score(s.coco, _predict(detector, s)).scores for s in splits}
+        by_side[side] = {s.name: score(s.coco, results_in(detector, s)).scores for s in splits}
     return by_side
-
-
-def _predict(detector: Detector, split: Split) -> list[dict[str, Any]]:
-    results = []
-    for index in console.track(range(len(split)), f"Detecting in {split.name}", len(split)):
-        found = detector(split.image(index), SCORING_CONFIDENCE)
-        results += found.as_coco(split.images[index]["id"], split.class_ids)
-    return results
 
 
 def _write_plots(project: Project, test: Scored) -> None:
