@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from yoloforge.config import AugmentParams, LossParams, SpeedParams, TrainParams
 from yoloforge.models.blocks import Conv
 from yoloforge.models.network import Network
+from yoloforge.training.decoded import Labels
 from yoloforge.training.optimiser import FlatModel, Muon, Sgd, orthogonalise
 from yoloforge.training.pool import Feed, Pool
 from yoloforge.training.schedule import Schedule
@@ -135,13 +136,50 @@ def test_pretrained_tensors_move_more_slowly():
     torch.testing.assert_close(moves(factors), wanted)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"backbone": "mobilenetv4_conv_small_050", "classes": 3},
+        {"backbone": "resnet10t", "classes": 1, "anchor_free": True},
+        {"classes": 2},
+        {"classes": 80, "name": "yolov7"},
+        {"classes": 7, "name": "yolov2"},
+    ],
+    ids=str,
+)
+def test_every_view_into_a_flat_vector_starts_on_a_16_byte_boundary(changes):
+    network = Network(small_card(aux=True, depth=0.5, **changes))
+    pool = Pool(Labels.made_up([1], 1, 64), 64, 3, CPU)
+    step = Step(network, pool, TrainParams(), SCHEDULE)
+    views = {
+        **{f"ema {name}": tensor for name, tensor in step.ema.state_dict().items()},
+        **{f"gradient {name}": weight.grad for name, weight in network.named_parameters()},
+        **{f"batch {number}": batch for number, batch in enumerate(pool.batches)},
+        **network.state_dict(),
+    }
+    assert [name for name, view in views.items() if view.data_ptr() % 16] == []
+
+
+@pytest.mark.parametrize("kind", [Muon, Sgd])
+def test_weight_decay_reaches_every_kernel_and_nothing_else(kind):
+    network = Network(small_card(backbone="mobilenetv4_conv_small_050", aux=True))
+    before = copy.deepcopy(network)
+    optimiser = kind(FlatModel(network), TrainParams(weight_decay=0.5, momentum=0), {})
+    optimiser.step(torch.tensor(0.2), apply=torch.tensor(True))  # with no gradient
+    for name, old in before.named_parameters():
+        torch.testing.assert_close(
+            network.get_parameter(name), old * (0.9 if old.dim() == 4 else 1)
+        )
+
+
 def test_the_flat_optimiser_agrees_with_adam_and_a_plain_muon():
     torch.manual_seed(0)
     network = Network(small_card()).to(memory_format=torch.channels_last)
     plain = copy.deepcopy(network)
     kernels = {block.conv.weight: 0 for block in plain.modules() if isinstance(block, Conv)}
     others = [p for p in plain.parameters() if p not in kernels]
-    adam = torch.optim.Adam(others, lr=0.01, betas=(0.9, 0.99), eps=1e-12)
+    groups = [{"params": p, "weight_decay": 0.05 * (p.dim() == 4)} for p in others]
+    adam = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.99), eps=1e-12)
     optimiser = Muon(FlatModel(network), TrainParams(weight_decay=0.05, momentum=0.9), {})
     for _ in range(3):
         for ours, theirs in zip(network.parameters(), plain.parameters(), strict=True):
@@ -163,8 +201,7 @@ def test_sgd_agrees_with_pytorchs():
     torch.manual_seed(0)
     network = Network(small_card())
     plain = copy.deepcopy(network)
-    kernels = {block.conv.weight for block in plain.modules() if isinstance(block, Conv)}
-    groups = [{"params": p, "weight_decay": 0.3 * (p in kernels)} for p in plain.parameters()]
+    groups = [{"params": p, "weight_decay": 0.3 * (p.dim() == 4)} for p in plain.parameters()]
     sgd = torch.optim.SGD(groups, lr=0.01, momentum=0.937, nesterov=True)
     optimiser = Sgd(FlatModel(network), TrainParams(weight_decay=0.3, momentum=0.937), {})
     for _ in range(3):
@@ -187,6 +224,30 @@ def test_orthogonalising_is_near_the_exact_thing_and_safe_at_any_rank():
     thin = torch.randn(2, 256, 1) @ torch.randn(2, 1, 2304) * torch.tensor([0.0, 1])[:, None, None]
     values = torch.linalg.svdvals(orthogonalise([thin])[0])
     assert 0.6 < values[1, 0] < 1.25 and values[0].max() == 0 and values[1, 1] < 0.01
+
+
+class Tf32(TorchDispatchMode):
+    """Cuts the factors of every matrix product to ten bits, as a GPU does where TF32 is forced."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.__name__.split(".")[0] in ("mm", "bmm", "baddbmm"):
+            cut = (
+                (x.contiguous().view(torch.int32) & -(2**13)).view(torch.float32) for x in args[-2:]
+            )
+            args = *args[:-2], *cut
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("falling", [0, 1, 2, 3])
+def test_orthogonalising_is_right_in_tf32(falling):
+    """Real gradients have singular values that fall as a power of their rank."""
+    torch.manual_seed(falling)
+    u, _, vh = torch.linalg.svd(torch.randn(4, 64, 576), full_matrices=False)
+    gradients = u * torch.arange(1.0, 65) ** -falling @ vh
+    with Tf32():
+        (rounded,) = orthogonalise([gradients])
+    (exact,) = orthogonalise([gradients.double()])
+    assert torch.linalg.matrix_norm(rounded - exact, 2).max() < 0.08
 
 
 def test_bfloat16_keeps_the_loss_and_all_state_in_float32(easy, tmp_path, monkeypatch):

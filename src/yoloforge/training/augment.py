@@ -8,7 +8,7 @@ from torch import Tensor
 
 from yoloforge.boxes import area, sizes_wh
 from yoloforge.config import AugmentParams
-from yoloforge.training.pool import Pool
+from yoloforge.training.pool import PADDING_PIXELS, Pool
 from yoloforge.training.sampling import TILES, Draw
 
 _MIN_VISIBLE = 0.4
@@ -50,13 +50,17 @@ class _Layout(NamedTuple):
     """[batch]"""
 
 
+def box_capacity(most_boxes: int, average: float, params: AugmentParams) -> int:
+    """Room for the busiest image beside a whole mosaic of average ones, or two under mixup."""
+    mosaics = 2 if params.mixup else 1
+    return params.max_boxes or max(16, most_boxes + math.ceil(mosaics * TILES * average))
+
+
 class Augmenter:
     def __init__(self, pool: Pool, params: AugmentParams) -> None:
         self.pool, self.mixup = pool, params.mixup > 0
-        # Room for the busiest image beside a whole mosaic of average ones, or two under mixup.
         average = len(pool.labels.boxes) / len(pool.labels.counts)
-        ample = max(16, pool.most_boxes + math.ceil((1 + self.mixup) * TILES * average))
-        self.capacity = params.max_boxes or ample
+        self.capacity = box_capacity(pool.most_boxes, average, params)
         tile = torch.arange(TILES, device=pool.device)
         self._is_first = tile == 0
         self._is_before_xy = torch.stack([tile % 2 == 0, tile < 2], 1)  # [tile, 2]
@@ -94,7 +98,8 @@ class Augmenter:
         inside = (source >= windows[..., :2, None]) & (source < windows[..., 2:, None])
         in_columns, in_rows = (inside & layout.shown[..., None, None]).double().unbind(2)
         columns, rows = source.double().unbind(2)
-        row_starts = 1 + (draw.places[..., None] * self.pool.side + rows) * self.pool.side
+        pool_rows = draw.places[..., None] * self.pool.side + rows
+        row_starts = PADDING_PIXELS + pool_rows * self.pool.side
 
         # A pixel lies in the rows and columns of one tile at most. So the sum over tiles of
         # in_rows * in_columns * (row_start + column) is its number, or else 0, which is padding.

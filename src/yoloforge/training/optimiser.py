@@ -19,17 +19,25 @@ from yoloforge.models.blocks import Conv
 
 _ADAM_BETA, _ADAM_EPS = 0.99, 1e-12
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_NEWTON_SCHULZ_STEPS = 5
+_NEWTON_SCHULZ_ROUNDS = (2, 3)
+"""Five steps in all. TF32's rounding would blow up in a longer round."""
+_ALIGNMENT = 4
+"""In floats. cuDNN reads 16 bytes at a time, and crashes on a tensor that starts between two."""
+
+
+def _padded_size(tensor: Tensor) -> int:
+    return _ALIGNMENT * math.ceil(tensor.numel() / _ALIGNMENT)
 
 
 def _views(vector: Tensor, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Cuts a vector into views with the shapes and memory layouts of `tensors`."""
-    for tensor, piece in zip(tensors, vector.split([t.numel() for t in tensors]), strict=True):
+    """Cuts a vector into aligned views with the shapes and memory layouts of `tensors`."""
+    pieces = vector.split([_padded_size(tensor) for tensor in tensors])
+    for tensor, piece in zip(tensors, pieces, strict=True):
         yield piece.as_strided(tensor.shape, tensor.stride())
 
 
 def _move_into_vector(tensors: Sequence[Tensor]) -> Tensor:
-    vector = tensors[0].new_empty(sum(tensor.numel() for tensor in tensors))
+    vector = tensors[0].new_zeros(sum(map(_padded_size, tensors)))
     for tensor, view in zip(tensors, _views(vector, tensors), strict=True):
         tensor.data = view.copy_(tensor.data)
     return vector
@@ -52,17 +60,21 @@ class FlatModel:
         kernels = [block.conv.weight for block in model.modules() if isinstance(block, Conv)]
         kernels = [kernel for kernel in kernels if kernel in names]
         kernels.sort(key=lambda kernel: (min(_matrix_shape(kernel)), _matrix_shape(kernel)))
-        is_kernel = set(kernels)
-        self.parameters = kernels + [p for p in names if p not in is_kernel]
+        layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+        decayed = dict.fromkeys(kernels + [x.weight for x in layers if x.weight in names])
+        self.parameters = list(decayed | names)
         self.names = [names[parameter] for parameter in self.parameters]
         self.kernel_shapes = Counter(map(_matrix_shape, kernels))
-        """How many kernels have each shape. They open `weights`, in order of shorter side."""
+        """How many `Conv` kernels have each shape. They open `weights`, in order of shorter side,
+        and need no padding, as their widths are multiples of four."""
+        self.decayed = slice(sum(map(_padded_size, decayed)))
+        """The part of `weights` that holds the kernels of all convolutions and linear layers."""
         self.weights = _move_into_vector(self.parameters)
         self.statistics = _move_into_vector([b for b in model.buffers() if b.is_floating_point()])
 
 
 class Optimiser(ABC):
-    """Weight decay applies to the kernels only. `factors` scale the rate of the named tensors."""
+    """Weight decay spares biases and norms. `factors` scale the rate of the named tensors."""
 
     def __init__(self, model: FlatModel, params: TrainParams, factors: Mapping[str, float]) -> None:
         self._model, self._params = model, params
@@ -88,8 +100,8 @@ class Optimiser(ABC):
         """Updates the state if `on` is 1. It may overwrite the gradient."""
 
     def _with_decay(self, vector: Tensor) -> Tensor:
-        kernels = self._model.weights[self._kernels]
-        vector[self._kernels].add_(kernels, alpha=self._params.weight_decay)
+        decayed = self._model.decayed
+        vector[decayed].add_(self._model.weights[decayed], alpha=self._params.weight_decay)
         return vector
 
     def _nesterov(self, gradient: Tensor, on: Tensor) -> Tensor:
@@ -106,7 +118,7 @@ class Sgd(Optimiser):
 
 
 class Muon(Optimiser):
-    """Orthogonalised momentum for the kernels (Jordan et al., 2024), and Adam for the rest."""
+    """Orthogonalised momentum for `Conv` kernels (Jordan et al., 2024), and AdamW for the rest."""
 
     def __init__(self, model: FlatModel, params: TrainParams, factors: Mapping[str, float]) -> None:
         super().__init__(model, params, factors)
@@ -138,20 +150,30 @@ OPTIMISERS: dict[OptimiserName, type[Optimiser]] = {"muon": Muon, "sgd": Sgd}
 def orthogonalise(stacks: Sequence[Tensor]) -> list[Tensor]:
     """Brings singular values near 1. The stacks, [n, rows, columns], share their shorter side.
 
-    A Newton-Schulz step multiplies X by a polynomial in X X^T. So all five can be taken on that
-    small square alone, for less than half the work, and for all the stacks at once.
+    A Newton-Schulz step multiplies X by a polynomial in X X^T. So several can be taken on that
+    small square alone, and for all the stacks at once. Rounding gives the square negative
+    eigenvalues, which each step multiplies by twelve, so each round makes it anew from X.
     """
     is_tall = [x.shape[1] > x.shape[2] for x in stacks]
-    gram = torch.cat(
-        [x.mT @ x if tall else x @ x.mT for x, tall in zip(stacks, is_tall, strict=True)]
-    )
-    squared_norm = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-24
-    gram, (a, b, c), factors = gram / squared_norm, _NEWTON_SCHULZ, list[Tensor]()
-    for _ in range(_NEWTON_SCHULZ_STEPS):
+    wide = [x.mT if tall else x for x, tall in zip(stacks, is_tall, strict=True)]
+    for number, steps in enumerate(_NEWTON_SCHULZ_ROUNDS):
+        gram = torch.cat([x @ x.mT for x in wide])
+        if number == 0:
+            squared_norm = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-24
+            product = _newton_schulz(gram / squared_norm, steps) * squared_norm.rsqrt()
+        else:
+            product = _newton_schulz(gram, steps)
+        products = product.split([len(x) for x in wide])
+        wide = [p.mT @ x for x, p in zip(wide, products, strict=True)]
+    return [x.mT if tall else x for x, tall in zip(wide, is_tall, strict=True)]
+
+
+def _newton_schulz(gram: Tensor, steps: int) -> Tensor:
+    """The matrix by which so many steps multiply X, given X X^T."""
+    a, b, c = _NEWTON_SCHULZ
+    factors: list[Tensor] = []
+    for _ in range(steps):
         gram = factors[-1] @ gram @ factors[-1] if factors else gram
         factors.append(gram.baddbmm(gram, gram, beta=b, alpha=c))
         factors[-1].diagonal(dim1=1, dim2=2).add_(a)
-    products = (reduce(torch.bmm, factors) * squared_norm.rsqrt()).split([len(x) for x in stacks])
-    return [
-        x @ p if tall else p.mT @ x for x, p, tall in zip(stacks, products, is_tall, strict=True)
-    ]
+    return reduce(torch.bmm, factors)

@@ -18,6 +18,8 @@ from yoloforge.training.decoded import DecodedSplit, Labels
 from yoloforge.training.sampling import BATCHES_HELD, Draw, Sampler
 
 _READERS = 4
+PADDING_PIXELS = 16
+"""One would do, but that the batches after them must start on a 16-byte boundary."""
 
 
 class Pool:
@@ -25,10 +27,10 @@ class Pool:
         self.side, self.device = side, device
         self.labels = Labels(*(tensor.to(device) for tensor in labels))
         self.most_boxes = int(labels.counts.max())
-        size = 1 + BATCHES_HELD * batch * side * side
+        size = PADDING_PIXELS + BATCHES_HELD * batch * side * side
         self.pixels = torch.full((size, 3), FILL, dtype=torch.uint8, device=device)
-        """[pixel, 3]: one of padding, and then those of `batches`."""
-        self.batches = self.pixels[1:].view(BATCHES_HELD, batch, side, side, 3)
+        """[pixel, 3]: the padding, and then those of `batches`."""
+        self.batches = self.pixels[PADDING_PIXELS:].view(BATCHES_HELD, batch, side, side, 3)
 
 
 class Feed:
