@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: run test lint install
+.PHONY: run test lint gpu-check install
 
 run: install
 	@test -e .git || .venv/bin/dvc config --local core.no_scm true
@@ -17,6 +17,12 @@ lint: install
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# It installs nothing: without .venv, it takes this machine's own Python and PyTorch.
+DATA ?= ../shared/datasets/aquarium
+RESULTS ?= reports/gpu-check.json
+gpu-check:
+	@env $(PYTHON) benchmarks/gpu_check.py "$(DATA)" "$(RESULTS)"
 
 install: .venv/.installed
 

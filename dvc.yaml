@@ -136,7 +136,8 @@ stages:
       - build/train
     params: [export]
     outs:
-      - build/export
+      - build/export:
+          persist: true  # with .dvcignore, this keeps your own files there, such as model.engine
       - reports/latency.json
 
   evaluate:

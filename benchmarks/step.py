@@ -5,6 +5,7 @@ constant batch, in the same precision, and on a GPU it is a graph too. This need
 """
 
 import argparse
+import gc
 import statistics
 import tempfile
 import time
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,10 +22,10 @@ from yoloforge import console
 from yoloforge.config import AugmentParams, Design, SpeedParams, TrainParams
 from yoloforge.data.store import Split
 from yoloforge.models.card import Card
-from yoloforge.models.families import FAMILIES, rescaled
 from yoloforge.models.network import Network
-from yoloforge.training import devices
+from yoloforge.training import devices, suggest
 from yoloforge.training.decoded import DecodedSplit, Labels
+from yoloforge.training.forecast import Workload
 from yoloforge.training.graphs import WARM_UP_STEPS, replayed_where_possible
 from yoloforge.training.pool import Feed
 from yoloforge.training.sampling import Sampler
@@ -32,7 +34,25 @@ from yoloforge.training.step import Step, in_bfloat16
 
 DEVICE = devices.best_device()
 ON_GPU = DEVICE.type == "cuda"
-IMAGES, ROUNDS, STEPS_IN_A_ROUND = 256, 7, 20 if ON_GPU else 3
+HAS_ROOM = ON_GPU and torch.cuda.get_device_properties(DEVICE).total_memory > 20e9
+"""For the step and the bare pass at once."""
+IMAGES, ROUNDS, ROUND_S = 256, 7, 0.3
+MODELS = [(suggest.usual_model(on_gpu=ON_GPU), 32 if HAS_ROOM else 8)]
+"""Each with its batch. The first is what `init` chooses."""
+MODELS += (
+    [(Design(), 32), (Design(name="yolov7"), 16)]
+    if ON_GPU
+    else [(Design(width=0.5, resolution=320), 16)]
+)
+
+
+class Timing(NamedTuple):
+    speed: float
+    """This and the next are in images a second."""
+    bare_speed: float
+    share: float
+    waiting_share: float
+    start_up_s: float
 
 
 def main() -> None:
@@ -41,30 +61,43 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="also time it, which takes minutes")
     arguments = parser.parse_args()
 
-    usual = SpeedParams(mixed_precision=devices.has_bfloat16(DEVICE))
-    variants = {"default": usual}
-    if usual.mixed_precision:
-        variants["float32"] = replace(usual, mixed_precision=False)
+    speeds = variants()
     if ON_GPU:
-        variants["not deterministic"] = replace(usual, deterministic=False)
-        variants["no graphs"] = replace(usual, cuda_graphs=False)
+        speeds["not deterministic"] = replace(speeds["default"], deterministic=False)
     if arguments.compile:
-        variants["compiled"] = replace(usual, compile=True)
-    on_gpu = [(Design(name="yolov7-tiny"), 32), (Design(name="yolov7"), 32)]
-    for model, batch in on_gpu if ON_GPU else [(Design(width=0.5, resolution=320), 16)]:
-        family = FAMILIES[model.name]
-        anchors = rescaled(family.anchors, family.resolution, model.resolution)
-        card, rows = Card.of(model, ("",) * arguments.classes, anchors), []
-        for name, speed in console.track(variants.items(), f"Timing {model.name}", len(variants)):
-            params = TrainParams(batch=batch, speed=speed, augment=AugmentParams(first_size=1))
-            with tempfile.TemporaryDirectory() as scratch:
-                rows.append((name, *measure(card, params, Path(scratch))))
-        console.say(f"{model.name} at {model}, batch {batch}, {arguments.classes} classes:")
-        header = "step", "images/s", "bare", "share", "waiting", "first steps, s"
-        console.table(header, rows)
+        speeds["compiled"] = replace(speeds["default"], compile=True)
+    for model, batch in MODELS:
+        timings(model, batch, speeds, arguments.classes)
 
 
-def measure(card: Card, params: TrainParams, scratch: Path) -> tuple[float, ...]:
+def variants() -> dict[str, SpeedParams]:
+    """The plain step has neither graphs nor bfloat16."""
+    usual = SpeedParams(mixed_precision=devices.has_bfloat16(DEVICE))
+    speeds = {"default": usual, "plain": SpeedParams(cuda_graphs=False)}
+    if ON_GPU and usual.mixed_precision:
+        speeds["no graphs"] = replace(usual, cuda_graphs=False)
+        speeds["float32"] = replace(usual, mixed_precision=False)
+    return speeds
+
+
+def timings(
+    model: Design, batch: int, speeds: dict[str, SpeedParams], classes: int = 80
+) -> dict[str, Timing]:
+    """Prints them too."""
+    card, found = Workload([], classes, 0).card(model), {}
+    for name, speed in console.track(speeds.items(), f"Timing {model.name}", len(speeds)):
+        params = TrainParams(batch=batch, speed=speed, augment=AugmentParams(first_size=1))
+        with tempfile.TemporaryDirectory() as scratch:
+            found[name] = measure(card, params, Path(scratch))
+        gc.collect()  # or a GPU would hold this network while it takes the next
+    over = f" over {model.backbone}" if model.backbone else ""
+    console.say(f"{model.name}{over} at {model}, batch {batch}, {classes} classes:")
+    header = "step", "images/s", "bare", "share", "waiting", "first steps, s"
+    console.table(header, [(name, *timing) for name, timing in found.items()])
+    return found
+
+
+def measure(card: Card, params: TrainParams, scratch: Path) -> Timing:
     """The two take turns, so that a change in the machine's speed falls on both."""
     devices.prepare(DEVICE, deterministic=params.speed.deterministic)
     side, rng = card.resolution, np.random.default_rng(0)
@@ -74,7 +107,8 @@ def measure(card: Card, params: TrainParams, scratch: Path) -> tuple[float, ...]
     split = DecodedSplit(Split(scratch, "train"), side, labels, path)
     sampler = Sampler.of(replace(params, epochs=1000), card, IMAGES, seed=0)
     feed, schedule = Feed(split, sampler, 0, DEVICE), Schedule(sampler.steps, params.lr)
-    step = replayed_where_possible(Step(Network(card), feed.pool, params, schedule), params, DEVICE)
+    plain = Step(Network(card), feed.pool, params, schedule)
+    step = replayed_where_possible(plain, params, DEVICE, refuse)
     draws, indices = feed.draws(0), count()
 
     def whole() -> None:
@@ -82,12 +116,14 @@ def measure(card: Card, params: TrainParams, scratch: Path) -> tuple[float, ...]
 
     start_up_s = seconds(whole, WARM_UP_STEPS + 1)
     seconds(bare := bare_pass(card, params, sampler), WARM_UP_STEPS + 1)
+    steps = max(2, round(ROUND_S * 2 / seconds(whole, 2)))
     feed.waited_s = 0
-    rounds = [[seconds(run, STEPS_IN_A_ROUND) for run in (whole, bare)] for _ in range(ROUNDS)]
+    rounds = [[seconds(run, steps) for run in (whole, bare)] for _ in range(ROUNDS)]
     times = list(zip(*rounds, strict=True))
-    speeds = [params.batch * STEPS_IN_A_ROUND / statistics.median(each) for each in times]
+    speeds = [params.batch * steps / statistics.median(each) for each in times]
     share = statistics.median(bare_s / whole_s for whole_s, bare_s in rounds)
-    return *speeds, share, feed.waited_s / sum(times[0]), start_up_s
+    figures = *speeds, share, feed.waited_s / sum(times[0]), start_up_s
+    return Timing(*(round(figure, 3) for figure in figures))
 
 
 def bare_pass(card: Card, params: TrainParams, sampler: Sampler) -> Callable[[], None]:
@@ -100,9 +136,13 @@ def bare_pass(card: Card, params: TrainParams, sampler: Sampler) -> Callable[[],
         torch.autograd.grad(logits.mean(), list(network.parameters()))
 
     always_a_graph = replace(params, speed=SpeedParams())
-    run = replayed_where_possible(both_ways, always_a_graph, DEVICE)
+    run = replayed_where_possible(both_ways, always_a_graph, DEVICE, refuse)
     unused = sampler.draw(0).to(DEVICE), torch.zeros(3, device=DEVICE), card.resolution
     return lambda: run(*unused)
+
+
+def refuse(went_without: str) -> None:
+    raise RuntimeError(f"this would not time what it says, as {went_without}")
 
 
 def seconds(run: Callable[[], None], times: int) -> float:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import subprocess
-from contextlib import chdir, suppress
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,8 +17,9 @@ from PIL import Image, ImageDraw
 from torch import nn
 from typer.testing import CliRunner
 
+from yoloforge import console
 from yoloforge.cli.main import app
-from yoloforge.config import ASSIGNERS_OF, DataParams, Design, ExportParams, TrainParams
+from yoloforge.config import ASSIGNERS_OF, DataParams, Design, TrainParams
 from yoloforge.data import audit as auditing
 from yoloforge.data.store import Split
 from yoloforge.data.writing import write_dataset
@@ -28,6 +29,7 @@ from yoloforge.models.families import FAMILIES, rescaled
 from yoloforge.models.head import Implicit
 from yoloforge.models.network import Network
 from yoloforge.training.augment import Targets
+from yoloforge.training.gpus import find_gpus
 from yoloforge.training.job import Job
 
 REPOSITORY = Path(__file__).parents[1]
@@ -245,13 +247,34 @@ def blotches(size, seed=0):
     return Image.fromarray(coarse).resize(size)
 
 
-def export_to(folder, network, **params):
-    from yoloforge.deploy.export import export, inputs  # which takes seconds to load
+def export_to(folder, network, opset=18, nms=False):
+    from yoloforge.deploy.export import Files, export  # which takes seconds to load
+    from yoloforge.deploy.onnx_files import graph_of
 
-    samples = list(inputs(map(blotches, [(1280, 720), (333, 500), (17, 900)]), network.card))
-    files = folder / "model.safetensors", folder / "model.onnx"
-    export(network, samples, *files, ExportParams(**params))
+    images = list(map(blotches, [(1280, 720), (333, 500), (17, 900)]))
+    files = Files(*(folder / f"model.{kind}" for kind in ("safetensors", "onnx", "dynamic.onnx")))
+    export(network, graph_of(network.fused(), opset), images, files, nms=nms)
     return folder
+
+
+@contextmanager
+def unusable_gpu():
+    """PyTorch counts a GPU and calls it available, but no kernel runs, as with an old card."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "99")
+        patch.setattr(torch.cuda, "device_count", lambda: 1)
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        find_gpus.cache_clear(), console.warn_once.cache_clear()
+        yield
+    find_gpus.cache_clear()
+
+
+def rewrite_keeping_size_and_mtime(path, content):
+    """As `unzip -o` does, with an archive of fixed timestamps."""
+    before = path.stat()
+    assert len(content) == before.st_size and content != path.read_bytes()
+    path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def manual_block(page, words):

@@ -1,13 +1,17 @@
 import json
 import re
-import tomllib
+import shutil
+from pathlib import Path
 
 import pytest
 from pycocotools.coco import COCO
 from support import REPOSITORY, coco_document, easy_dataset, run, shared, write, yoloforge
 
+from yoloforge.errors import YoloforgeError
 from yoloforge.params import load_params
+from yoloforge.project import Project
 from yoloforge.scaffold import template_files
+from yoloforge.stages import fingerprint
 
 
 def json_of(*arguments):
@@ -95,9 +99,29 @@ def test_check(tmp_path):
     assert "train0.png: not an image" in yoloforge("check", source).stdout
     changed = json_of("check", source, "--set", "data.classes={red: no. 1, green: null}")
     assert changed["classes"] == ["no. 1"] and changed["splits"]["train"]["boxes"] == 2
-    assert "into the dataset" in failure("check", source, "--coco", source)
-    write(source / "train.json", "mine")
-    assert "would overwrite" in failure("check", source / "classes.txt", "--coco", source)
+
+
+def test_check_writes_nothing_into_the_dataset(tmp_path):
+    source = easy_dataset(tmp_path / "source", {"train": 3, "val": 2, "test": 1})
+    photos = (source / "images").rename(tmp_path / "photos")
+    assert "into the dataset" in failure(
+        "check", source, "--images", photos, "--coco", photos / "a"
+    )
+    (source / "images").symlink_to(photos)
+    for given in (source, source / "classes.txt"):
+        for out in (source, source / "mended", photos / "train"):
+            assert "into the dataset" in failure("check", given, "--coco", out)
+    assert not list(tmp_path.rglob("*.json"))
+
+
+def test_check_replaces_its_own_labels_unless_they_were_edited(tmp_path):
+    source = easy_dataset(tmp_path / "source", {"train": 3, "val": 2, "test": 1})
+    command, file = ("check", source, "--coco", tmp_path / "out"), tmp_path / "out/test.json"
+    yoloforge(*command), yoloforge(*command, "--set", "data.classes={red: crimson}")
+    for edited in (file.read_text().replace("crimson", "scarlet"), "mine"):
+        write(file, edited)
+        assert "not as yoloforge wrote it" in failure(*command)
+        assert file.read_text() == edited and "crimson" in (tmp_path / "out/train.json").read_text()
 
 
 def test_init_picks_settings_and_commits_them(tmp_path):
@@ -109,6 +133,8 @@ def test_init_picks_settings_and_commits_them(tmp_path):
         "--set",
         "train.workers=3",
         "--set",
+        "train.accumulate=2",
+        "--set",
         "search.depth=[1, 2]",
     )
     done = run("yoloforge", "init", "project", *options, cwd=tmp_path, env=no_identity)
@@ -116,7 +142,7 @@ def test_init_picks_settings_and_commits_them(tmp_path):
     assert params.model.backbone == "mobilenetv4_conv_small.e2400_r224_in1k"
     assert f"will download the pretrained backbone {params.model.backbone}" in done.stdout
     assert (params.data.source, params.search.trials, params.search.depth) == ("my data", 0, (1, 2))
-    assert params.model.resolution <= 96 and params.train.batch % 3 == 0
+    assert params.model.resolution <= 96 and params.train.batch == 24
     assert "# a dataset's folder" in (tmp_path / "project/params.yaml").read_text()
     assert run("git", "status", "--porcelain", cwd=tmp_path / "project").stdout == '?? "my data/"\n'
     assert not (tmp_path / "project/data").exists()
@@ -193,10 +219,72 @@ def test_a_mistake_stops_the_pipeline_before_any_work(tmp_path):
     assert "nothing to pull" in failure("pull", cwd=tmp_path)
 
 
-def test_a_wheel_carries_the_whole_template():
-    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
-    included = project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
-    assert all(str(path) in included or str(path.parent) in included for path in template_files())
+def test_a_users_edits_to_the_checkout_reach_no_new_project(tmp_path):
+    package = shutil.copytree(REPOSITORY / "src/yoloforge", tmp_path / "checkout/src/yoloforge")
+    for name in template_files():
+        edited = (REPOSITORY / name).read_text().replace("seed: 0", "seed: 7") + "# mine\n"
+        write(tmp_path / "checkout" / name, edited)
+    run("yoloforge", "init", "new", cwd=tmp_path, env={"PYTHONPATH": str(package.parent)})
+    assert [
+        name for name in template_files() if "# mine" in (tmp_path / "new" / name).read_text()
+    ] == []
+    assert load_params(tmp_path / "new/params.yaml").seed == 0
+
+
+def test_the_demos_pipeline_is_the_templates():
+    for name in template_files():
+        if name.parts[0] in ("pipeline", "dvc.yaml", ".dvcignore"):
+            template = REPOSITORY / "src/yoloforge/template" / name
+            assert (REPOSITORY / name).read_text() == template.read_text(), name
+
+
+@pytest.mark.parametrize(("workers", "passes", "batch"), [(2, 2, 16), (3, 1, 18), (1, 5, 20)])
+def test_init_finds_the_demo_a_batch_for_any_workers_and_passes(tmp_path, workers, passes, batch):
+    yoloforge(
+        "init", tmp_path, f"--set=train.workers={workers}", f"--set=train.accumulate={passes}"
+    )
+    assert load_params(tmp_path / "params.yaml").train.batch == batch
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("evaluate model.onnx data --set data.group=clip", "takes only"),
+        ("check data --format yolo --set data.format=coco", "one setting"),
+        ("init new --format yolo --set data.format=coco", "one setting"),
+        ("compare . . --labels val.json", "--labels is for results files"),
+        ("compare a.json b.json --labels val.json --split test", "--split chooses"),
+        ("node --join 127.0.0.1:1 --port 7000", "--port is the head's own"),
+    ],
+)
+def test_no_command_takes_a_setting_that_it_would_not_use(tmp_path, arguments, message):
+    assert message in failure(*arguments.split(), cwd=tmp_path)
+
+
+def test_a_run_that_would_delete_a_users_file_stops_first(tmp_path, monkeypatch):
+    yoloforge("init", tmp_path), monkeypatch.chdir(tmp_path)
+    project = Project()
+    ours = [
+        *project.export_files,
+        project.weights,
+        project.labels("val"),
+        project.dataset / "val/00000.bin",
+    ]
+    for path in (*ours, Path("build/export/model.engine"), Path("build/train/.DS_Store")):
+        write(path, "")
+    fingerprint.run(project)
+    hidden = {line.strip("!/") for line in Path(".dvcignore").read_text().split() if line[0] == "!"}
+    assert hidden == set(map(str, project.export_files))
+
+    for name in ("build/train/best.engine", "build/dataset/notes.txt", "reports/plots/a/b.png"):
+        stray = write(Path(name), "mine")
+        with pytest.raises(YoloforgeError, match=f"(?s)would delete.*{name}"):
+            fingerprint.run(project)
+        stray.unlink()
+    as_released = re.sub(r"export:\n +persist.*", "export", Path("dvc.yaml").read_text())
+    write(Path("dvc.yaml"), as_released)
+    with pytest.raises(YoloforgeError, match=r"(?s)dvc\.yaml and \.dvcignore.*model\.engine"):
+        fingerprint.run(project)
 
 
 @pytest.mark.parametrize("loading_s", [0, 2])

@@ -1,8 +1,5 @@
-import re
-
 from support import REPOSITORY
 
-from yoloforge.scaffold import template_files
 from yoloforge.yaml_files import read_yaml
 
 DOCKER = REPOSITORY / "docker"
@@ -15,8 +12,3 @@ def test_ports_are_published_on_loopback_alone_and_ray_has_its_token_on():
     assert {services[name]["environment"]["RAY_AUTH_MODE"] for name in ("head", "worker")} == {
         "token"
     }
-
-
-def test_the_image_gets_all_that_a_wheel_needs():
-    kept = re.findall(r"^!(.*)", (DOCKER / "Dockerfile.dockerignore").read_text(), re.MULTILINE)
-    assert [file for file in template_files() if not any(map(file.is_relative_to, kept))] == []

@@ -1,10 +1,15 @@
+import builtins
+import io
 import sys
+import time
+from pathlib import Path
 
 import pytest
-from support import easy_dataset, picture, run, write
+from support import coco_document, easy_dataset, picture, rewrite_keeping_size_and_mtime, run, write
 
+from yoloforge import file_hashes
 from yoloforge.config import DataParams
-from yoloforge.fingerprints import data_fingerprint, data_is_away
+from yoloforge.fingerprints import SourceAwayError, data_fingerprint
 from yoloforge.imports import code_fingerprint
 from yoloforge.stages.fingerprint import STAGES
 
@@ -42,29 +47,85 @@ def test_code_reruns_only_the_stages_that_run_it(name, stages):
     assert {s for s in STAGES if name in code_fingerprint(f"yoloforge.stages.{s}")} == stages
 
 
-@pytest.mark.parametrize("way", ["label file", "data.images", "linked folder"])
-def test_images_that_dvc_does_not_watch_are_fingerprinted(tmp_path, way):
-    source = easy_dataset(tmp_path / "source", {"train": 2})
-    assert data_fingerprint(DataParams(source=str(source))) is None
-    images, params = source / "images", DataParams(source=str(source))
+def dataset(folder, way):
+    """Its settings, a label file, and an image."""
+    source = easy_dataset(folder / "source", {"train": 2})
+    images, label = source / "images", source / "labels/train/train0.txt"
+    settings = {"source": source}
     if way == "label file":
-        params = DataParams(source=str(write(source / "data.yaml", "names: [red, green]")))
-    else:
-        images = images.rename(tmp_path / "images")
+        settings["source"] = write(source / "data.yaml", "names: [red, green]")
+    elif way == "coco file":
+        document = coco_document([(0, "train0.png", (64, 64))], [(0, 1, (1, 1, 9, 9), 0)], {1: "a"})
+        settings["source"] = label = write(source / "train.json", document)
+    elif way != "folder":
+        images = images.rename(folder / "images")
         if way == "linked folder":
             (source / "images").symlink_to(images)
         else:
-            params = DataParams(source=str(source), images=str(images))
+            settings["images"] = images
+    params = DataParams(**{name: str(path) for name, path in settings.items()})
+    return params, label, images / "train/train0.png"
 
-    before = data_fingerprint(params)
-    (images / "train/train0.png").touch()
-    assert data_fingerprint(params) == before
-    picture(images / "train/train0.png", seed=99)
-    assert data_fingerprint(params) != before
+
+@pytest.fixture
+def settled(monkeypatch):
+    """Every file counts as old enough for its hash to be remembered."""
+    monkeypatch.setattr(file_hashes, "_SETTLED_NS", 0)
+
+
+@pytest.mark.usefixtures("settled")
+@pytest.mark.parametrize(
+    "way", ["folder", "label file", "coco file", "data.images", "linked folder"]
+)
+def test_a_change_that_keeps_size_and_mtime_is_seen_and_a_touch_is_not(tmp_path, way):
+    params, label, image = dataset(tmp_path, way)
+    seen = [data_fingerprint(params, tmp_path / "cache")]
+    image.touch(), label.touch()
+    assert data_fingerprint(params, tmp_path / "cache") == seen[0]
+    for path, old, new in ((label, b"9", b"8"), (image, b"IEND", b"IENd")):
+        time.sleep(0.02)  # a tick of the file system's clock
+        rewrite_keeping_size_and_mtime(path, path.read_bytes().replace(old, new))
+        seen.append(data_fingerprint(params, tmp_path / "cache"))
+    assert len(set(seen)) == 3
+
+
+@pytest.mark.usefixtures("settled")
+@pytest.mark.parametrize("way", ["folder", "coco file"])
+def test_a_second_fingerprint_reads_only_what_was_touched(tmp_path, monkeypatch, way):
+    params, label, _ = dataset(tmp_path, way)
+    first, opened = data_fingerprint(params, tmp_path / "cache"), []
+    for module in (builtins, io):
+        monkeypatch.setattr(
+            module,
+            "open",
+            lambda path, *rest, plain=io.open, **options: (
+                opened.append(str(path)) or plain(path, *rest, **options)
+            ),
+        )
+
+    def read_again():
+        opened.clear()
+        assert data_fingerprint(params, tmp_path / "cache") == first
+        return {Path(path).suffix for path in opened if "/source/" in path}
+
+    assert read_again() == set()
+    time.sleep(0.02), label.touch()
+    assert ".png" not in read_again()
+
+
+def test_a_file_that_has_just_changed_is_not_remembered(tmp_path):
+    params, *_ = dataset(tmp_path, "folder")
+    assert data_fingerprint(params, tmp_path / "cache") and not (tmp_path / "cache").exists()
 
 
 def test_a_label_file_without_any_of_its_images_counts_as_away(tmp_path):
-    data = DataParams(source=str(write(tmp_path / "labels.json", "{}")))
-    assert data_is_away(data) and data_is_away(DataParams(source=str(tmp_path / "none")))
+    document = coco_document([(0, "a.png", (64, 48))], [(0, 1, (1, 1, 9, 9), 0)], {1: "a"})
+    data, cache = (
+        DataParams(source=str(write(tmp_path / "labels.json", document))),
+        tmp_path / ".cache",
+    )
+    for away in (data, DataParams(source=str(tmp_path / "none"))):
+        with pytest.raises(SourceAwayError):
+            data_fingerprint(away, cache)
     picture(tmp_path / "images/a.png")
-    assert not data_is_away(data)
+    assert data_fingerprint(data, cache)

@@ -28,6 +28,7 @@ from support import (
     manual_block,
     repro,
     require,
+    rewrite_keeping_size_and_mtime,
     run,
     runs_of,
     stale,
@@ -43,8 +44,9 @@ from yoloforge.project import Project
 from yoloforge.reporting.database import fiftyone_has_mongod, find_mongod
 from yoloforge.reporting.serving import free_port
 from yoloforge.scaffold import params_with
-from yoloforge.stages import export
+from yoloforge.stages import evaluate, export
 from yoloforge.stages.fingerprint import STAGES
+from yoloforge.training.gpus import Gpu, Gpus
 
 CLASSES = ("=1+1 (parked)", "<script>alert(1)</script>")
 SETTINGS = {
@@ -168,6 +170,31 @@ def test_int8_that_loses_too_much_fails_the_stage(copy, monkeypatch):
     assert not list(copy.glob("build/export/*int8*"))
 
 
+def test_with_a_gpu_the_cpu_scores_few_images_and_the_scores_are_the_same(
+    project, copy, monkeypatch
+):
+    """The stages take a GPU's path, on the CPU."""
+    monkeypatch.chdir(copy)
+    write(copy / "params.yaml", params_with({"export": {}}, copy / "params.yaml")[0])
+    for stage in (export, evaluate):
+        monkeypatch.setattr(stage, "find_gpus", lambda: Gpus(usable=(Gpu(0, "", 0, False),)))
+    monkeypatch.setattr(
+        export, "shaped_graph", lambda *_: onnx.load(project / "build/export/model.onnx")
+    )
+    monkeypatch.setattr(export, "images_for_a_cpu", lambda _: 2)
+    on_cpu, plain = [], Detector.__call__
+    monkeypatch.setattr(Detector, "__call__", lambda *own: on_cpu.append(1) or plain(*own))
+
+    card, models = export.write_exports(Project())
+    assert len({round(own.ap, 3) for _, own in models.values()}) == 1 and list(models)[-1] == "ONNX"
+    assert card == Detector.load(project / "build/export/model.onnx").card
+    for name, scored in evaluate.score_export(Project()).items():
+        assert scored.scores == pytest.approx(
+            load(project / "reports/metrics.json")[name], abs=1e-3
+        )
+    assert len(on_cpu) == 2 and not (copy / "build/export/model.int8.onnx").exists()
+
+
 def test_a_registered_model_has_its_lineage_and_gives_the_boxes_of_predict(project, tmp_path):
     for arguments, version in ((["--int8"], 1), ([], 2), ([], 2)):
         said = yoloforge("register", "cells@production", *arguments, cwd=project).stdout
@@ -265,6 +292,10 @@ def test_a_model_is_scored_on_another_folder(project, tmp_path):
     scores = json.loads(yoloforge(*command, "--json").stdout)
     assert scores.items() > load(project / "reports/metrics.json")["val"].items()
     assert "Confusion" in (tmp_path / "out/report.html").read_text()
+    assert "px only" in yoloforge(*command, "--set=model.resolution=128", ok=False).stderr
+    weights = project / "build/export/model.safetensors"
+    larger = yoloforge("evaluate", weights, *command[2:], "--set=model.resolution=192", "--json")
+    assert json.loads(larger.stdout)["ap"] < scores["ap"] - 0.05
     write(other / "classes.txt", "cat\ndog")
     assert "match them with --set data.classes" in yoloforge(*command, ok=False).stderr
 
@@ -285,6 +316,7 @@ def test_a_run_is_compared_by_name_by_folder_and_by_file(project):
 
 def test_folds_detect_in_every_training_image_and_retrain_nothing_else(copy):
     write(copy / "params.yaml", params_with({"inspect.folds": 2}, copy / "params.yaml")[0])
+    write(copy / "build/export/model.engine", "which is no change to the export")
     assert repro(copy) == {"folds", "inspect"}
     labels, found = load(copy / "build/dataset/train.json"), load(copy / "build/folds/train.json")
     assert len({entry["image_id"] for entry in found}) == 24
@@ -367,7 +399,7 @@ def test_case_5_a_label_edit_reruns_everything_and_a_touch_nothing(copy):
     label.touch()
     assert repro(copy) == set()
     text = label.read_text()
-    label.write_text(str(1 - int(text[0])) + text[1:])
+    rewrite_keeping_size_and_mtime(label, (str(1 - int(text[0])) + text[1:]).encode())
     assert repro(copy, "ingest") == {"ingest"}
     assert stale(copy) == set(STAGES) - {"start", "ingest"}
 
@@ -412,7 +444,7 @@ def test_a_queued_sweep_reuses_stages_and_lands_in_mlflow_by_name(copy):
     logs = [run("dvc", "queue", "logs", f"short-{n}", cwd=copy).stdout for n in (1, 2)]
     assert [set(re.findall(r"Running stage '(\w+)'", log)) - {"evaluate"} for log in logs] == [
         {"fingerprint", "train", "export", "folds", "inspect"},
-        {"fingerprint", "inspect"},
+        {"fingerprint", "export", "inspect"},  # DVC reuses no stage whose output persists
     ]
     assert "9 steps are too few" in logs[0]  # case 14
     by_name = {r.info.run_name: r for r in runs_of(copy)[1]}
@@ -420,6 +452,10 @@ def test_a_queued_sweep_reuses_stages_and_lands_in_mlflow_by_name(copy):
     assert [r.data.params["inspect.confidence"] for r in (first, second)] == ["0.3", "0.5"]
     assert first.data.params["train.epochs"] == "3" and "test/ap" in second.data.metrics
     assert second.data.tags["same_training_as"] == first.info.run_id
+
+    engine = write(copy / "build/export/model.engine", "mine")
+    run("dvc", "exp", "apply", "short-1", cwd=copy)
+    assert engine.read_text() == "mine" and not (copy / "build/export/model.int8.onnx").exists()
 
 
 @contextmanager
@@ -497,7 +533,9 @@ def test_a_label_tagged_in_fiftyone_is_fixed_and_a_test_label_never_retrains(cop
         assert "labels removed" in run("yoloforge", "pull", cwd=copy).stdout
 
     write(copy / "params.yaml", params_with({"export.opset": 20}, copy / "params.yaml")[0])
+    engine = write(copy / "build/export/model.engine", "mine")
     assert repro(copy) == {"ingest", "export", "evaluate", "inspect"}
+    assert engine.read_text() == "mine"
     assert len(load(copy / "build/dataset/test.json")["annotations"]) == 10
     assert len((copy / "photos/labels/test/test5.txt").read_text().splitlines()) == 2
     assert load(copy / "reports/metrics.json")["test"]["fixed_labels"] == 2

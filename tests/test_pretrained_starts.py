@@ -26,7 +26,9 @@ from yoloforge.errors import ModelError
 from yoloforge.models.storage import Weights
 from yoloforge.models.timm_backbone import TimmBackbone
 from yoloforge.params import load_params
+from yoloforge.pretrained.hub import DownloadError, download_backbone
 from yoloforge.pretrained.reading import starting_weights
+from yoloforge.training.suggest import BACKBONE
 
 RESNET = "resnet18.a1_in1k"
 
@@ -39,7 +41,7 @@ def init(project, data, *settings, **options):
 def downloaded(name):
     try:
         return starting_weights(ModelParams(backbone=name))
-    except ModelError:
+    except DownloadError:
         return None
 
 
@@ -101,10 +103,9 @@ def changed_checkpoint(path):
             archive.writestr(name, content)
 
 
-@pytest.mark.parametrize("name", ["mobilenetv4_conv_small.e2400_r224_in1k", RESNET])
+@pytest.mark.parametrize("name", [BACKBONE, RESNET])
 def test_a_backbone_gives_timms_features(name):
-    if not (weights := downloaded(name)):
-        pytest.skip(f"needs {name} from huggingface.co")
+    weights = require(downloaded(name), f"{name} from huggingface.co")
     ours, theirs = TimmBackbone(name).eval(), timm.create_model(name, pretrained=True).eval()
     ours.load_state_dict({k.removeprefix("backbone."): v for k, v in weights.tensors.items()})
     images = torch.rand(1, 3, 64, 96)
@@ -112,6 +113,14 @@ def test_a_backbone_gives_timms_features(name):
     maps = ours(images)
     assert [x.shape[-1] for x in maps] == [12, 6, 3]
     torch.testing.assert_close(maps[-1], theirs.forward_features(normalise(images)))
+
+
+def test_weights_that_do_not_load_are_not_taken_for_a_failed_download(monkeypatch):
+    require(downloaded(BACKBONE), f"{BACKBONE} from huggingface.co")
+    monkeypatch.setattr("safetensors.torch.load_file", lambda *_, **__: {"other": torch.ones(1)})
+    download_backbone.cache_clear()
+    with pytest.raises(ModelError, match="was downloaded, but does not load"):
+        downloaded(BACKBONE)
 
 
 def test_a_backbone_is_pretrained_further_and_scored_at_several_sizes(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import TypeVar
 
 from rich import box, progress
@@ -28,6 +29,11 @@ def emit_json(document: object) -> None:
 
 def warn(text: str) -> None:
     _err.print(f"Warning: {text}", style="yellow")
+
+
+@cache
+def warn_once(text: str) -> None:
+    warn(text)
 
 
 def complain(text: str) -> None:

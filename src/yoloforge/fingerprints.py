@@ -1,43 +1,73 @@
-"""Hashes of the inputs that DVC cannot see: files outside a dependency, or that may be null."""
+"""Hashes of the inputs that DVC cannot see: files that may be null, or that it wrongly trusts."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 from yoloforge.config import DataParams, ModelParams, PretrainParams
-from yoloforge.data.class_folders import class_folders_digest
-from yoloforge.data.examining import sha256_of
-from yoloforge.data.folder import Folder
-from yoloforge.data.reading import readings
-from yoloforge.errors import ParamsError
+from yoloforge.data.class_folders import class_folders
+from yoloforge.data.folder import Folder, root_of
+from yoloforge.data.images import IMAGE_SUFFIXES
+from yoloforge.data.reading import READERS, readings
+from yoloforge.data.tree import File, files_in, is_archive
+from yoloforge.errors import DatasetError, ParamsError
+from yoloforge.file_hashes import FileHashes
 from yoloforge.files import digest, file_digest
 
 
-def data_is_away(params: DataParams) -> bool:
-    """Or all that is here is a label file, without any of its images."""
-    if not all(Path(path).exists() for path in (params.source, params.images) if path):
-        return True
-    return Path(params.source).is_file() and not Folder.of(params).images
+class SourceAwayError(DatasetError):
+    """The dataset is not here, as in a clone that has pulled only what was made of it."""
 
 
-def data_fingerprint(params: DataParams) -> str | None:
-    """Covers what `ingest` reads beyond `data.source`, or is None if there is no such thing.
+def data_fingerprint(params: DataParams, cache: Path) -> str:
+    """Covers the content of all that `ingest` reads."""
+    source, images = Path(params.source), Path(params.images) if params.images else None
+    if missing := [path for path in (source, images) if path and not path.exists()]:
+        raise SourceAwayError(f"{missing[0]}: no such folder or file; check the dataset's path")
+    roots = [root for root in (root_of(source, images), images) if root]
+    files = [file for root in roots for file in files_in(root)]
+    hashes = FileHashes(cache / "hashes/data.json")
+    if source.is_dir() or is_archive(source):
+        value = digest([file.name for file in files], _contents(files, hashes))
+    elif any(file.suffix in IMAGE_SUFFIXES for file in files):
+        # Its folder may hold much else, so only what it names counts.
+        on_disk = list(dict.fromkeys(map(_on_disk, files)))
+        value = hashes.derived(on_disk, asdict(params), lambda: _as_read(params, hashes))
+    elif _is_the_demo(params):
+        value = file_digest(source)
+    else:
+        raise SourceAwayError(
+            f"{source}: has no images beside it; name their folder in data.images"
+        )
+    hashes.save()
+    return value
 
-    That is `data.images`, the images beside a label file, and whatever lies behind a link.
-    """
+
+def _is_the_demo(params: DataParams) -> bool:
+    """Its images are made from its recipe."""
+    return bool(READERS["demo"].label_files(Folder.of(params)))
+
+
+def _as_read(params: DataParams, hashes: FileHashes) -> str:
     folder = Folder.of(params)
-    inside = folder.source.resolve()
-    places = {file.archive or file.path.rpartition("/")[0] for file in folder.files + folder.images}
-    is_alone = len(folder.files) == 1 and not folder.images
-    if is_alone or all(Path(place).resolve().is_relative_to(inside) for place in places):
-        return None
     datasets = readings(folder, params.format)
+    named = {record.file for dataset in datasets for record in dataset.records}
     return digest(
         [(dataset.classes, dataset.findings) for dataset in datasets],
         [
-            digest(record._asdict() | {"read": sha256_of(record.read)})
+            digest(record._asdict() | {"read": None})
             for dataset in datasets
             for record in dataset.records
         ],
+        _contents([image for image in folder.images if image.name in named], hashes),
     )
+
+
+def _contents(files: list[File], hashes: FileHashes) -> list[str]:
+    return hashes.of(list(dict.fromkeys(map(_on_disk, files))))
+
+
+def _on_disk(file: File) -> str:
+    return file.archive or file.path
 
 
 def refuse_output_as_weights(params: ModelParams, outputs: Path) -> None:
@@ -56,5 +86,10 @@ def weights_fingerprint(params: ModelParams) -> str | None:
     return file_digest(path)
 
 
-def pretrain_fingerprint(params: PretrainParams) -> str | None:
-    return class_folders_digest(Path(params.source)) if params.epochs and params.source else None
+def pretrain_fingerprint(params: PretrainParams, cache: Path) -> str | None:
+    if not (params.epochs and params.source):
+        return None
+    classes, hashes = class_folders(Path(params.source)), FileHashes(cache / "hashes/pretrain.json")
+    value = digest([hashes.of(list(map(str, paths))) for paths in classes.values()])
+    hashes.save()
+    return value

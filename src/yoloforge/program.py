@@ -4,7 +4,6 @@ import gc
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable
 
 from yoloforge import console
@@ -28,14 +27,22 @@ def run_program(work: Callable[[], object]) -> None:
         gc.freeze()  # or Python takes a second to collect PyTorch's objects before it exits
 
 
-def end_when(has_come: Callable[[], object], complaint: str = "") -> None:
-    """From a thread, and at once: a library might catch a signal, and all work survives a kill."""
+def end_when(
+    has_come: Callable[[], object], complaint: str = "", unless: threading.Event | None = None
+) -> threading.Thread:
+    """Ends the program from a thread, which watches until `unless` is set.
+
+    It does so at once, since a library might catch a signal, and all work survives a kill.
+    """
+    called_off = unless or threading.Event()
 
     def watch() -> None:
         while not has_come():
-            time.sleep(_WATCH_S)
+            if called_off.wait(_WATCH_S):
+                return
         if complaint:
             console.complain(f"Error: {complaint}")
         os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    return watcher

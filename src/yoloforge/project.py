@@ -62,6 +62,7 @@ class Project(Results):
         self.batch_picture = reports / "batch.jpg"
         self.exported_weights = build / "export/model.safetensors"
         self.exported_onnx = build / "export/model.onnx"
+        self.exported_dynamic = build / "export/model.dynamic.onnx"
         self.exported_int8 = build / "export/model.int8.onnx"
         self.exported_card = build / "export/card.json"
         self.exports = build / "export/scores.json"
@@ -83,6 +84,15 @@ class Project(Results):
     @cached_property
     def params(self) -> Params:
         return load_params(self.params_file)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for path in vars(self).values() if isinstance(path, Path)]
+
+    @property
+    def export_files(self) -> list[Path]:
+        """All that `export` may write in its folder. .dvcignore hides any other file from DVC."""
+        return [path for path in self.paths if path.parent == self.exports.parent]
 
     def chosen_params(self) -> Params:
         """Those of params.yaml, with the settings of the search's winner."""

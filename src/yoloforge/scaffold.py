@@ -1,4 +1,4 @@
-"""Makes a new git and DVC project from the template, which is this repository's own project."""
+"""Makes a new git and DVC project from the template in this package."""
 
 import io
 import shutil
@@ -13,17 +13,13 @@ from yoloforge.errors import YoloforgeError, listing
 from yoloforge.params import assign
 from yoloforge.yaml_files import parse_yaml
 
-_PACKAGE = Path(__file__).parent
-_TEMPLATE = _PACKAGE / "template" if (_PACKAGE / "template").is_dir() else _PACKAGE.parents[1]
+_TEMPLATE = Path(__file__).with_name("template")
 _DEMO = "data/demo.yaml"
-_PATTERNS = (
-    *(".dvc/.gitignore", ".dvc/config", ".dvcignore", ".gitignore"),
-    *(_DEMO, "dvc.yaml", "params.yaml", "pipeline/*.py"),
-)
 
 
 def template_files() -> list[Path]:
-    return [path.relative_to(_TEMPLATE) for p in _PATTERNS for path in sorted(_TEMPLATE.glob(p))]
+    files = (path for path in _TEMPLATE.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return sorted(path.relative_to(_TEMPLATE) for path in files)
 
 
 def params_with(

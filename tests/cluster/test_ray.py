@@ -1,6 +1,7 @@
 import os
 import shutil
 import time
+from contextlib import ExitStack
 from dataclasses import fields
 from functools import partial
 
@@ -9,10 +10,11 @@ import psutil
 import pytest
 import ray
 import torch
-from support import CPU, easy_dataset, ingest, make_job, small_card, stopped_at
+from ray import tune
+from support import CPU, easy_dataset, ingest, make_job, small_card, stopped_at, unusable_gpu
 from torch import distributed
 
-from yoloforge.cluster import trials
+from yoloforge.cluster import node, trials
 from yoloforge.cluster.places import Cluster, Place
 from yoloforge.cluster.runtime import local_ray
 from yoloforge.cluster.storage import Storage
@@ -35,7 +37,10 @@ def on_workers(work, count):
 def cpus(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(node_cache := tmp_path_factory.mktemp("node")))
-        with local_ray(gpus=0):
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        with ExitStack() as stack:
+            with unusable_gpu():
+                stack.enter_context(local_ray())
             yield node_cache
 
 
@@ -71,6 +76,14 @@ def doing(action, job):
     return Doing(**{field.name: getattr(job, field.name) for field in fields(job)})
 
 
+def test_a_node_offers_no_gpu_that_runs_no_kernel(monkeypatch, capsys):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "secret")
+    monkeypatch.setattr(node.start, "main", (options := []).extend)
+    with unusable_gpu():
+        node.run_node(None, None, 6379, None)
+    assert "--num-gpus=0" in options and "the CPU is used" in capsys.readouterr().err
+
+
 @pytest.mark.usefixtures("cpus")
 class TestOnCpus:
     def test_the_api_server_is_not_running(self):
@@ -79,6 +92,9 @@ class TestOnCpus:
         ]
         assert any("gcs_server" in command for command in commands)
         assert not [command for command in commands if "dashboard/dashboard.py" in command]
+
+    def test_ray_is_not_told_of_a_gpu_that_runs_no_kernel(self):
+        assert "GPU" not in ray.cluster_resources()
 
     def test_more_processes_than_cores_still_fit(self):
         cores = joblib.cpu_count()
@@ -178,7 +194,7 @@ class TestOnCpus:
         cluster = Cluster(Storage(str(tmp_path)))
         with pytest.raises(ParamsError, match="is 999, but each needs a CPU and the cluster has"):
             cluster.share(999)
-        monkeypatch.setattr("yoloforge.cluster.places.exact_version", lambda: "9.9")
+        monkeypatch.setattr("yoloforge.cluster.survey.exact_version", lambda: "9.9")
         with pytest.raises(MachineError, match=r"127\.0\.0\.1 has yoloforge .*; install 9\.9"):
             cluster.launch(cluster.share(1), 1).__enter__()
 
@@ -186,6 +202,10 @@ class TestOnCpus:
         self, easy, tmp_path, monkeypatch
     ):
         monkeypatch.setattr("yoloforge.cluster.failures._FRUITLESS_STARTS", 1)
+        in_order = tune.ResultGrid.__getitem__
+        monkeypatch.setattr(
+            tune.ResultGrid, "__getitem__", lambda grid, n: in_order(grid, range(len(grid))[~n])
+        )
 
         def killed_once():
             if not (flag := tmp_path / "killed").exists():

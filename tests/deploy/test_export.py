@@ -14,9 +14,10 @@ from safetensors.torch import load_file
 from support import REPOSITORY, blotches, export_to, manual_block, small_card, used_network
 
 from yoloforge import Detector
+from yoloforge.config import ExportParams
 from yoloforge.data.letterbox import Letterbox
-from yoloforge.deploy.export import extent_for
-from yoloforge.deploy.onnx_files import save_onnx
+from yoloforge.deploy.export import extent_for, shaped_graph
+from yoloforge.deploy.onnx_files import graph_of, save_onnx
 from yoloforge.deploy.runtimes import as_input, load_runtime
 from yoloforge.errors import ModelError
 from yoloforge.evaluation.detections import select
@@ -26,12 +27,13 @@ from yoloforge.models.network import Decoded
 
 SIZES = [(1280, 720), (333, 500), (17, 900)]
 FILES = ["model.safetensors", "model.onnx"]
+DYNAMIC = "model.dynamic.onnx"
 INPUT = (96, 64)
 
 
 @pytest.mark.parametrize("file", FILES)
 def test_case_30_exports_detect_what_the_trained_model_does(network, exported, file):
-    frames = [Letterbox(size, INPUT) for size in SIZES]
+    frames = [Letterbox(size, INPUT) for size in ((1280, 720), (500, 333), (900, 17))]
     batch = as_input(np.stack([frame.pixels(blotches(frame.size)) for frame in frames]))
     with torch.no_grad():
         trained = [output.numpy() for output in Decoded(network)(torch.from_numpy(batch))]
@@ -48,6 +50,46 @@ def test_case_30_exports_detect_what_the_trained_model_does(network, exported, f
                 assert label in np.array(detections.labels)[same]
 
 
+@pytest.mark.parametrize("file", [*FILES, DYNAMIC])
+@pytest.mark.parametrize(
+    ("size", "input_size"), [((720, 1280), (64, 96)), ((500, 500), (96, 96)), ((17, 900), (32, 96))]
+)
+def test_an_image_of_another_shape_is_seen_at_the_trained_scale(
+    network, exported, file, size, input_size
+):
+    frame = Letterbox(size, input_size)
+    images = torch.from_numpy(as_input(frame.pixels(blotches(size))[None]))
+    with torch.no_grad():
+        boxes, scores = (output[0].numpy() for output in Decoded(network, input_size)(images))
+    wanted = select(boxes, scores, frame, network.card, 0.001)
+    found = Detector.load(exported / file)(blotches(size), 0.001)
+    assert len(found) == len(wanted) > 0 and found.scores == pytest.approx(wanted.scores, abs=1e-4)
+    assert np.sort(found.boxes, 0) == pytest.approx(np.sort(wanted.boxes, 0), abs=0.1)
+
+
+class Windows(torch.nn.Module):
+    """Splits its map as attention does, by a shape that the graph holds as a constant."""
+
+    def forward(self, x):
+        return x.flatten(2).softmax(-1).unflatten(2, x.shape[2:]) + x
+
+
+def test_layers_that_take_one_size_get_a_square_and_their_older_files_still_open(
+    tmp_path, monkeypatch, capsys
+):
+    network = used_network(small_card(name="yolov2", depth=0.1, resolution=96, extent=(1.0, 0.5)))
+    network.backbone.stages[0].append(Windows())
+    save_onnx(rectangle := graph_of(network.fused()), network.fused().card, tmp_path / "old.onnx")
+    detector = Detector.load(tmp_path / "old.onnx")
+    assert all(len(detector(blotches((300, 600)), 0)) for _ in range(2))
+    assert capsys.readouterr().err.count("export it again") == 1
+
+    monkeypatch.setattr("yoloforge.deploy.export.graph_of", lambda *_: rectangle)
+    network.card = replace(network.card, extent=(1.0, 1.0))
+    shaped_graph(network, photos([(600, 300)]), ExportParams())
+    assert network.card.input_size == (96, 96)
+
+
 def test_case_37_detections_are_bounded_by_count_alone(exported):
     runtime, card = load_runtime(exported / "model.onnx")
     frame, card = Letterbox((96, 96), INPUT), replace(card, max_detections=100)
@@ -60,7 +102,7 @@ def test_case_37_detections_are_bounded_by_count_alone(exported):
 
 
 def test_the_files_hold_the_deployed_model_and_nothing_else(network, exported):
-    assert sorted(path.name for path in exported.iterdir()) == sorted(FILES)
+    assert sorted(path.name for path in exported.iterdir()) == sorted([*FILES, DYNAMIC])
     assert not [k for k in load_file(exported / "model.safetensors") if "aux" in k or "norm" in k]
     model = onnx.load(exported / "model.onnx")
     onnx.checker.check_model(model)
@@ -186,6 +228,7 @@ def test_the_graph_suppresses_as_the_predictor_does(exported, tmp_path, share, m
     onnx.checker.check_model(path, full_check=True)
     (found,) = onnxruntime.InferenceSession(path).run(["detections"], {"images": images})
     assert found.shape == (3, most, 6) and found.any() == bool(share)
+    assert len(Detector.load(path)(blotches((200, 600)), 0.001)) > 0  # which leaves that output out
     for rows, *outputs in zip(found, boxes, scores, strict=True):
         wanted = select(*outputs, Letterbox(INPUT, INPUT), card, confidence)
         rows[:, :4] = rows[:, :4].clip(0, INPUT * 2)
@@ -194,14 +237,16 @@ def test_the_graph_suppresses_as_the_predictor_does(exported, tmp_path, share, m
         assert not rows[len(table) :].any()
 
 
-@pytest.mark.parametrize("size", [(96, 54), (40, 64)])
-def test_the_manuals_lines_use_the_file_by_itself(exported, tmp_path, monkeypatch, size):
+@pytest.mark.parametrize(
+    ("file", "size"), [(FILES[1], (96, 54)), (DYNAMIC, (96, 54)), (DYNAMIC, (40, 96))]
+)
+def test_the_manuals_lines_use_the_file_by_itself(exported, tmp_path, monkeypatch, file, size):
     monkeypatch.chdir(tmp_path)
     blocks = np.asarray(blotches(size)).repeat(3, 0).repeat(3, 1)  # which any filter shrinks alike
     Image.fromarray(blocks).save("photo.jpg", "PNG")
     plain = Detector.load(exported / "model.onnx")
     card = replace(plain.card, confidence=float(plain("photo.jpg", 0.001).scores[9]))
-    save_onnx(onnx.load(exported / "model.onnx"), card, "model.onnx", nms=True)
+    save_onnx(onnx.load(exported / file), card, "model.onnx", nms=True)
     lines, printed = manual_block("docs/deploy.md", "InferenceSession"), []
     assert not re.search("yoloforge|torch", lines)
     exec(lines, {"print": lambda *values: printed.append(values)})

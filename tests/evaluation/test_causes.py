@@ -185,10 +185,12 @@ def test_runs_on_different_labels_are_compared_on_the_same_images_and_classes():
             image["sha256"] = images[image["id"]]
         return labels, [found(n, 1, (n, 0, 5, 5)) for n in images]
 
-    labels, first, second = on_common_labels(
+    common = on_common_labels(
         run({1: "a", 2: "b"}, NAMES), run({1: "b", 2: "c"}, {1: "dog", 7: "cat"})
     )
-    assert [image["sha256"] for image in labels["images"]] == ["b"] and len(
-        labels["annotations"]
-    ) == 1
-    assert (first, second) == ([found(1, 7, (2, 0, 5, 5))], [found(1, 1, (1, 0, 5, 5))])
+    names = {category["id"]: category["name"] for category in common.labels["categories"]}
+    assert [image["sha256"] for image in common.labels["images"]] == ["b"]
+    assert [
+        [(entry["image_id"], names[entry["category_id"]], entry["bbox"][0]) for entry in entries]
+        for entries in (common.labels["annotations"], common.first, common.second)
+    ] == [[(1, "dog", 0)], [(1, "cat", 2)], [(1, "dog", 1)]]

@@ -1,5 +1,9 @@
 import sys
+import threading
 import time
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -66,14 +70,33 @@ def test_a_moved_project_keeps_its_files_with_it(tmp_path, monkeypatch):
     assert not old.exists() and len(list(new.glob("mlartifacts/**/params.yaml"))) == 2
 
 
-def test_a_server_that_is_down_stops_nothing_and_gets_the_record_later(
-    tmp_path, monkeypatch, capsys
-):
+@pytest.fixture
+def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(Path("params.yaml"), "seed: 0")
-    project, port = Project(), free_port()
+    return Project()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """The port of a real one."""
+    folder, port = tmp_path_factory.mktemp("server"), free_port()
+    stores = (
+        f"--backend-store-uri=sqlite:///{folder}/server.db",
+        f"--artifacts-destination={folder}",
+    )
+    command = [sys.executable, "-m", "mlflow", "server", *stores, f"--port={port}", "--workers=1"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+        with serving("MLflow", command, port, folder / "server.log"):
+            yield port
+
+
+def test_a_server_that_is_down_stops_nothing_and_gets_the_record_later(
+    project, server, monkeypatch, capsys
+):
     write(project.run, {"key": "k", "dataset_hash": "d", "params": {"seed": 0}})
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"http://me:hunter2@127.0.0.1:{port}")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{free_port()}")
     with tracked(project) as run:
         run.log_curves([{"epoch": 1, "loss": 0.5}])
         run.log_files(note := write(Path("note.txt"), "as it was"))
@@ -84,18 +107,70 @@ def test_a_server_that_is_down_stops_nothing_and_gets_the_record_later(
     kept = [path.read_text() for path in project.outbox.rglob("*.json")]
     assert "hunter2" not in "".join([warning, *kept])
 
-    store = f"--backend-store-uri=sqlite:///{tmp_path}/server.db"
-    command = [sys.executable, "-m", "mlflow", "server", store, f"--port={port}", "--workers=1"]
-    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
-    with serving("MLflow", command, port, tmp_path / "server.log"):
-        deadline = time.monotonic() + 120
-        while not Courier(project).deliver():
-            assert time.monotonic() < deadline
-            time.sleep(1)
-        child, parent = sorted(
-            all_runs(client := MlflowClient(uri)), key=lambda r: len(r.data.params)
-        )
-        assert (parent.info.status, parent.data.metrics) == ("FINISHED", {"epoch": 1, "loss": 0.5})
-        assert child.data.tags["mlflow.parentRunId"] == parent.info.run_id
-        assert [file.path for file in client.list_artifacts(parent.info.run_id)] == ["note.txt"]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"http://me:hunter2@127.0.0.1:{server}")
+    deadline = time.monotonic() + 120
+    while not Courier(project).deliver():
+        assert time.monotonic() < deadline
+        time.sleep(1)
+    child, parent = sorted(all_runs(client := MlflowClient(uri)), key=lambda r: len(r.data.params))
+    assert (parent.info.status, parent.data.metrics) == ("FINISHED", {"epoch": 1, "loss": 0.5})
+    assert child.data.tags["mlflow.parentRunId"] == parent.info.run_id
+    assert [file.path for file in client.list_artifacts(parent.info.run_id)] == ["note.txt"]
     assert not Outbox(project).waiting()
+
+
+@contextmanager
+def proxy_to(port, answers):
+    """Gives the address of a proxy, which answers a request that holds a key with that status."""
+
+    class Proxy(BaseHTTPRequestHandler):
+        def answer(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            request, content = self.path + body.decode(), b"<html>no</html>"
+            if not (status := next((answers[key] for key in answers if key in request), None)):
+                with closing(HTTPConnection("127.0.0.1", port)) as server:
+                    server.request(
+                        self.command, self.path, body, {"Content-Type": "application/json"}
+                    )
+                    status, content = (reply := server.getresponse()).status, reply.read()
+            self.send_response(status), self.end_headers(), self.wfile.write(content)
+
+        do_GET = do_POST = do_PUT = answer  # noqa: N815
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{proxy.server_port}"
+        proxy.shutdown()
+
+
+def test_what_a_server_refuses_or_fails_to_store_holds_nothing_up(
+    project, server, monkeypatch, capsys
+):
+    answers = {"huge": 413, "unlucky": 500}
+    write(project.run, {"key": "refused", "dataset_hash": "d", "params": {}})
+    with proxy_to(server, answers) as uri:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+        with tracked(project) as run:
+            run.log_files(*(write(Path(name), "old") for name in ("huge", "small", "unlucky", "x")))
+            run.log_files(write(Path("report"), "unlucky and old"))
+            run.log_results({"huge": 1.0})
+            run.log_files(write(Path("report"), "new"))
+            run.log_results({"ap": 0.5})
+        client = MlflowClient(uri)
+        (logged,) = (own for own in all_runs(client) if own.data.tags["yoloforge.key"] == "refused")
+
+        def artifacts():
+            return sorted(file.path for file in client.list_artifacts(logged.info.run_id))
+
+        assert (logged.info.status, logged.data.metrics) == ("FINISHED", {"ap": 0.5})
+        assert artifacts() == ["report", "small", "x"]
+        said = capsys.readouterr().err
+        assert said.count("refuses huge") == said.count("did not take unlucky") == 1
+
+        del answers["unlucky"]
+        assert Courier(project).deliver() and not Outbox(project).waiting()
+        assert artifacts() == ["report", "small", "unlucky", "x"]
+        assert Path(client.download_artifacts(logged.info.run_id, "report")).read_text() == "new"

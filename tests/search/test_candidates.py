@@ -14,6 +14,7 @@ from yoloforge.search.candidates import propose
 from yoloforge.search.latency import latency_ms
 from yoloforge.space import draws
 from yoloforge.training.anchors import box_sizes, choose_anchors
+from yoloforge.training.gpus import Gpus
 from yoloforge.training.job_maker import JobMaker
 
 GRID = {"trials": 5, "depth": [0.5, 1], "width": [0.125, 0.25], "resolution": [64, 96]}
@@ -140,6 +141,6 @@ def test_a_vast_space_is_drawn_from_without_being_listed():
 
 
 def test_case_24_timing_on_a_gpu_that_is_not_there_fails_at_once(monkeypatch, tmp_path):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("yoloforge.training.devices.find_gpus", Gpus)
     with pytest.raises(ParamsError, match="this machine has none"):
         latency_ms(None, "gpu", tmp_path / "latencies.json")

@@ -52,10 +52,10 @@ def test_a_backbone_learns_a_folder_per_class_and_the_detector_starts_from_it(
 
     unrelated = replace(params, model=replace(params.model, aux=True), train=TrainParams(lr=1))
     assert job_for(unrelated).backbone_path == job.backbone_path
-    before = pretrain_fingerprint(params.pretrain)
+    before = pretrain_fingerprint(params.pretrain, tmp_path)
     (tmp_path / "classes/red/set0/0.JPG").rename(tmp_path / "classes/green/moved.JPG")
     assert job_for(params).backbone_path != job.backbone_path
-    assert pretrain_fingerprint(params.pretrain) != before
+    assert pretrain_fingerprint(params.pretrain, tmp_path) != before
 
 
 @pytest.mark.parametrize(

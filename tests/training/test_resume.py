@@ -15,6 +15,7 @@ from yoloforge.errors import MachineError, ModelError
 from yoloforge.evaluation.collapse import collapse
 from yoloforge.training import loop
 from yoloforge.training.checkpoint import Checkpoint, Epoch, Shelf
+from yoloforge.training.devices import best_device
 from yoloforge.training.loop import train
 from yoloforge.training.step import Step
 
@@ -30,7 +31,7 @@ def files(job):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_case_15_a_run_resumed_inside_an_epoch_ends_with_the_same_bytes(easy, tmp_path, device):
-    if device == "cuda" and not torch.cuda.is_available():
+    if device == "cuda" and best_device().type != "cuda":
         pytest.skip("needs a GPU")
     params = {"epochs": 6, "batch": 4, "augment": AugmentParams(multi_scale=0.5)}
     straight, resumed = (make_job(easy, tmp_path / name, **params) for name in "ab")

@@ -1,13 +1,14 @@
 from types import SimpleNamespace
 
-import joblib
 import pytest
-import torch
 
 from yoloforge.config import AugmentParams, ModelParams, Params, TrainParams
 from yoloforge.data.records import Label
+from yoloforge.errors import ParamsError
 from yoloforge.training import suggest
+from yoloforge.training.devices import Hardware
 from yoloforge.training.forecast import Pace, Workload
+from yoloforge.training.gpus import Gpu
 from yoloforge.training.mirrors import mirrored_pair
 
 
@@ -38,24 +39,55 @@ def test_other_names_are_not():
     assert mirrored_pair(["light", "right", "lock", "rock", "leftovers", "bright"]) is None
 
 
+def batching_for(hardware, model=None, **given):
+    """Workers, batch and passes."""
+    images = [SimpleNamespace(size=(1280, 960), labels=[Label("a", (0, 0, 50, 50), False)])] * 100
+    names = [f"train.{name}" for name in given] + [f"model.{name}" for name in model or {}]
+    train = TrainParams(**{"batch": 24} | given)
+    params = Params(model=ModelParams(**model or {}), train=train)
+    chosen = suggest.for_data(images, params, names, None, hardware)
+    return chosen["train.workers"], chosen["train.batch"], chosen.get("train.accumulate", 1)
+
+
 @pytest.mark.parametrize(
     ("cores", "given", "wanted"),
     [
-        (1, {}, (1, 8)),
-        (2, {}, (2, 8)),
-        (64, {}, (4, 16)),
-        (2, {"batch": 4}, (1, 4)),
-        (4, {"batch": 15}, (3, 15)),
-        (2, {"batch": 3, "workers": 3}, (3, 3)),
+        (1, {}, (1, 8, 1)),
+        (2, {}, (2, 8, 1)),
+        (64, {}, (4, 16, 1)),
+        (2, {"batch": 4}, (1, 4, 1)),
+        (4, {"batch": 15}, (3, 15, 1)),
+        (2, {"batch": 3, "workers": 3}, (3, 3, 1)),
+        (2, {"accumulate": 3}, (2, 24, 3)),
+        (4, {"batch": 30, "accumulate": 2}, (3, 30, 2)),
     ],
 )
-def test_workers_and_batch_fit_the_cores_and_each_other(monkeypatch, cores, given, wanted):
-    monkeypatch.setattr(joblib, "cpu_count", lambda: cores)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    images = [SimpleNamespace(size=(640, 480), labels=[Label("a", (0, 0, 50, 50), False)])] * 100
-    names = [f"train.{name}" for name in given]
-    chosen = suggest.for_data(images, Params(train=TrainParams(**given)), names, None)
-    assert (chosen["train.workers"], chosen["train.batch"]) == wanted
+def test_workers_and_batch_fit_the_cores_and_each_other(cores, given, wanted):
+    assert batching_for(Hardware(cores, (), has_bfloat16=False), **given) == wanted
+
+
+def card_of(gigabytes, has_bfloat16=False):
+    return Hardware(8, (Gpu(0, "a card", gigabytes * 10**9, has_bfloat16),), has_bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "model", "given", "wanted"),
+    [
+        (card_of(80, has_bfloat16=True), {}, {}, (1, 32, 1)),
+        (card_of(16), {}, {}, (1, 16, 1)),
+        (card_of(24), {"name": "yolov7"}, {}, (1, 8, 1)),  # 16 images keep 18 GB of activations
+        (card_of(24, has_bfloat16=True), {"name": "yolov7"}, {}, (1, 16, 1)),
+        (card_of(12), {"name": "yolov7"}, {}, (1, 8, 2)),
+        (card_of(12), {"name": "yolov7"}, {"batch": 24, "workers": 2}, (2, 24, 3)),
+    ],
+)
+def test_the_batch_fits_the_model_and_the_cards_memory(hardware, model, given, wanted):
+    assert batching_for(hardware, model, **given) == wanted
+
+
+def test_a_model_that_no_batch_fits_is_refused():
+    with pytest.raises(ParamsError, match="does not fit a GPU of 4 GB, even 2 images at a time"):
+        batching_for(card_of(4), {"name": "yolov7", "resolution": 1280})
 
 
 def test_each_minute_more_buys_a_minute_of_steps():

@@ -1,31 +1,34 @@
 """`check`."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from yoloforge import console
-from yoloforge.config import FormatName, Params
+from yoloforge.config import Params
 from yoloforge.data.audit import audit
+from yoloforge.data.guarding import refuse_edited, refuse_inside_dataset, write_sealed
 from yoloforge.data.records import SPLITS
 from yoloforge.data.writing import coco_labels
 from yoloforge.errors import YoloforgeError
-from yoloforge.files import write_json
-from yoloforge.params import assign, parse_assignments, parse_params
+from yoloforge.params import assign, parse_params
 from yoloforge.stages.ingest import show
 
 _SETTINGS = ("data.format", "data.classes", "data.group", "model.resolution")
 
 
-def check(params: Params, coco: Path | None, as_json: bool) -> None:
-    path = Path(params.data.source)
-    outputs = {split: coco / f"{split}.json" for split in SPLITS} if coco else {}
-    for output in outputs.values():
-        if output.resolve().is_relative_to(path.resolve()):
-            raise YoloforgeError(f"--coco {coco} would write into the dataset; use another folder")
-        if output.exists() and b'"yoloforge_format"' not in output.read_bytes():
-            raise YoloforgeError(f"--coco {coco} would overwrite {output}; use another folder")
+def check(
+    path: Path, images: Path | None, settings: dict[str, Any], coco: Path | None, as_json: bool
+) -> None:
+    params = dataset_params(path, images, settings, _SETTINGS)
+    if coco:
+        refuse_inside_dataset(coco, params.data, "--coco")
     result = audit(params.data).at(params.model.resolution)
-    for split, output in outputs.items():
-        write_json(output, coco_labels(result, split), indent=None)
+    outputs = {coco / f"{name}.json": coco_labels(result, name) for name in SPLITS} if coco else {}
+    for output, labels in outputs.items():
+        refuse_edited(output, labels, "--coco")
+    for output, labels in outputs.items():
+        write_sealed(output, labels)
     if as_json:
         console.emit_json(result.summary())
         return
@@ -38,13 +41,11 @@ def check(params: Params, coco: Path | None, as_json: bool) -> None:
 
 
 def dataset_params(
-    path: Path, images: Path | None, format_name: FormatName | None, assignments: list[str]
+    path: Path, images: Path | None, settings: dict[str, Any], used: Sequence[str]
 ) -> Params:
-    settings = parse_assignments(assignments)
-    if strays := [key for key in settings if not key.startswith(_SETTINGS)]:
-        raise YoloforgeError(f"--set {strays[0]}: this command takes only {', '.join(_SETTINGS)}")
-    document = {
-        "data": {"source": str(path), "images": images and str(images), "format": format_name}
-    }
+    """`used` names the settings that the command has a use for."""
+    if strays := [key for key in settings if not key.startswith(tuple(used))]:
+        raise YoloforgeError(f"--set {strays[0]}: this command takes only {', '.join(used)}")
+    document = {"data": {"source": str(path), "images": images and str(images)}}
     assign(document, settings)
     return parse_params(document, "--set")

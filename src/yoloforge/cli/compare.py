@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from yoloforge import console
-from yoloforge.errors import YoloforgeError, listing
+from yoloforge.errors import YoloforgeError, few, listing
 from yoloforge.evaluation import comparison
 from yoloforge.evaluation.coco_files import read_for_scoring
 from yoloforge.files import read_json
@@ -13,19 +13,32 @@ from yoloforge.project import Project, Results
 _FEW, _ENOUGH_IMAGES = 5, 10
 
 
-def compare(first: str, second: str, labels: Path | None, split: str, as_json: bool) -> None:
+def compare(first: str, second: str, labels: Path | None, split: str | None, as_json: bool) -> None:
+    are_files = [_is_results_file(name) for name in (first, second)]
+    if labels and not any(are_files):
+        raise YoloforgeError("--labels is for results files; a run or a project has its own")
+    if labels and split and all(are_files):
+        raise YoloforgeError("--split chooses among a project's labels; leave it or --labels out")
+    split = split or "val"
     old, new = (_result(name, labels, split) for name in (first, second))
     same_labels = comparison.same_labels(old[0], new[0])
     if not same_labels and not all("sha256" in i for i in old[0]["images"] + new[0]["images"]):
         raise YoloforgeError("--labels goes with two results files, and not with a run")
-    common, *found = comparison.on_common_labels(old, new)
-    if not common["annotations"]:
-        raise YoloforgeError(f"{first} and {second} have no labelled {split} image in common")
-    result = comparison.compare(common, *found) | {"same_labels": same_labels}
+    common = comparison.on_common_labels(old, new)
+    if not common.labels["annotations"]:
+        raise YoloforgeError(
+            f"{first} and {second} have no {split} image in common with a class that both know"
+        )
+    result = comparison.compare(common.labels, common.first, common.second)
+    result |= {"same_labels": same_labels, "renamed": common.renamed, "left_out": common.left_out}
     if as_json:
         console.emit_json(result)
     else:
         _show(result, second)
+
+
+def _is_results_file(name: str) -> bool:
+    return Path(name).is_file() or name.lower().endswith(".json")
 
 
 def _result(name: str, labels: Path | None, split: str) -> comparison.Result:
@@ -37,7 +50,7 @@ def _result(name: str, labels: Path | None, split: str) -> comparison.Result:
                 f"{path} has no {results.predictions(split)}; run `dvc repro` there"
             )
         return read_json(results.labels(split)), read_json(results.predictions(split))
-    if path.is_file() or path.suffix.lower() == ".json":
+    if _is_results_file(name):
         if labels is None and not Path("params.yaml").exists():
             raise YoloforgeError(f"{path} needs the labels that it is for; give --labels FILE")
         return read_for_scoring(labels or Project().labels(split), path)
@@ -52,6 +65,11 @@ def _show(result: dict[str, Any], second: str) -> None:
             "Their own scores are not comparable, since their labels differ. Here both are "
             f"scored on the labels of {second}, in the {result['images']:,} images that they share."
         )
+    if renamed := [f"{old} as {new}" for old, new in result["renamed"].items()]:
+        console.say(f"The first's classes count under the second's names: {few(renamed)}.")
+    for side, names in result["left_out"].items():
+        if names:
+            console.say(f"Left out of the verdict, as only the {side} knows them: {few(names)}.")
     rows = []
     for name, score in result["scores"].items():
         if score["interval"]:

@@ -1,38 +1,44 @@
 """`evaluate`."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from yoloforge import console
+from yoloforge.cli.check import dataset_params
 from yoloforge.cli.predict import load
-from yoloforge.config import DataParams
 from yoloforge.data.audit import audit_for_scoring
+from yoloforge.data.guarding import refuse_edited, refuse_inside_dataset, write_sealed
 from yoloforge.data.writing import coco_labels, write_dataset
+from yoloforge.deploy.results import results_in, score_splits
 from yoloforge.errors import YoloforgeError
 from yoloforge.files import write_json
 from yoloforge.project import Results
 from yoloforge.reporting.report import write_report
-from yoloforge.stages import evaluate as scoring
 from yoloforge.stages import ingest, inspect
 
+_SETTINGS = ("data.format", "data.classes", "model.resolution")
 
-def evaluate(model: str, data: DataParams, out: Path, as_json: bool) -> None:
+
+def evaluate(
+    model: str, path: Path, images: Path | None, settings: dict[str, Any], out: Path, as_json: bool
+) -> None:
     """Every image of the dataset counts as test."""
-    labels = out / "labels.json"
-    if out.resolve().is_relative_to(Path(data.source).resolve()):
-        raise YoloforgeError(f"--out {out} would write into the dataset; use another folder")
-    is_ours = labels.exists() and b'"yoloforge_format"' in labels.read_bytes()
-    if out.exists() and any(out.iterdir()) and not is_ours:
+    params, labels_file = dataset_params(path, images, settings, _SETTINGS), out / "labels.json"
+    refuse_inside_dataset(out, params.data, "--out")
+    if out.exists() and any(out.iterdir()) and not labels_file.exists():
         raise YoloforgeError(f"--out {out} has files that it could overwrite; use a new folder")
-    detector = load(model)
+    detector = load(model, params.model.resolution if "model.resolution" in settings else None)
     card = detector.card
-    dataset = audit_for_scoring(data, card.classes).at(card.resolution)
+    dataset = audit_for_scoring(params.data, card.classes).at(card.resolution)
+    refuse_edited(labels_file, labels := coco_labels(dataset, "test"), "--out")
     with tempfile.TemporaryDirectory() as shards:
         results = Results(Path(shards), out)
-        write_json(labels, coco_labels(dataset, "test"), indent=None)
+        write_sealed(labels_file, labels)
         write_json(results.audit, dataset.summary())
         write_dataset(dataset, results.dataset)
-        scored = scoring.score_splits(detector, results, ["test"])["test"]
+        scored = score_splits(partial(results_in, detector), results, ["test"])["test"]
         errors = inspect.find_errors(results, ["test"], card.confidence)
         write_json(results.errors, errors, indent=None)
         write_report(results, card)

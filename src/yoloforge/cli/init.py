@@ -1,9 +1,12 @@
 """`init`."""
 
 import json
+import math
 import shlex
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from yoloforge import console, scaffold
 from yoloforge.config import Params
@@ -11,14 +14,23 @@ from yoloforge.data.audit import Audit, audit
 from yoloforge.data.class_folders import class_folders
 from yoloforge.data.tree import is_archive
 from yoloforge.errors import YoloforgeError, listing
-from yoloforge.params import check_params, parse_assignments, parse_params
+from yoloforge.models.card import Card
+from yoloforge.params import check_params, parse_params
 from yoloforge.pretrained.agreement import check_start
 from yoloforge.pretrained.reading import read_weights
 from yoloforge.stages.ingest import show
 from yoloforge.training import recipes, suggest
+from yoloforge.training.batching import whole_batch
+from yoloforge.training.devices import Hardware, announced_gpus
 from yoloforge.training.forecast import Pace, Workload
 from yoloforge.training.mirrors import mirrored_pair
 from yoloforge.training.schedule import Schedule
+
+if TYPE_CHECKING:
+    from yoloforge.cluster.places import Cluster
+
+Settings = dict[str, Any]
+"""By dotted name."""
 
 _MOST_MINUTES = 100_000
 
@@ -27,11 +39,10 @@ def init(
     folder: Path,
     data: Path | None,
     images: Path | None,
-    assignments: list[str],
+    given: Settings,
     minutes: float | None,
     paper: bool,
 ) -> None:
-    given = parse_assignments(assignments)
     model = _draft(given).model
     scaffold.refuse_to_overwrite(folder)
     if images and not data:
@@ -52,30 +63,13 @@ def init(
     own = (suggest.for_weights(source) if source else {}) | given
     own = {"model.backbone": None} | own if paper else own
     here = {key: str(path) for key, path in paths.items() if path}
-    dataset = audit(_draft(own | here).data) if data else None
-    settings = _choose(dataset, own, minutes, paper)
-
-    params = _checked(settings)
-    if dataset:
-        show(dataset.at(params.model.resolution))
-    check_start(params, source)
-    if params.pretrain.source:
-        class_folders(Path(params.pretrain.source))
-    notes = _download_notes(params.model.backbone) if params.model.backbone and not source else []
-    if dataset:
-        pace = Pace.measure(params, Workload.of(dataset))
-        if minutes:
-            settings["train.epochs"] = suggest.epochs_within(minutes, params, pace)
-        settings |= (
-            suggest.for_length(settings["train.epochs"], params.train.batch, pace.work) | own
-        )
-        params = _checked(settings)
-        notes.append(_time_note(params, pace))
-        schedule = Schedule.of(params.train, pace.work.sampler(params).steps)
-        if warning := schedule.shortfall(from_detector=bool(source and source.classes)):
-            console.warn(warning)
+    if data:
+        settings, notes = for_dataset(audit(_draft(own | here).data), own, minutes, paper, source)
+    else:
+        settings = _with_recipe(suggest.for_demo(_draft(own)) | _demo_batch(own), own, paper)
+        notes = _vetted(_checked(settings), source)
     if chosen := [f"{k}: {json.dumps(value)}" for k, value in settings.items() if k not in given]:
-        console.say(f"Chosen for this project and machine:{listing(chosen, most=len(chosen))}")
+        console.say(f"Chosen for this project:{listing(chosen, most=len(chosen))}")
 
     scaffold.create_project(folder, scaffold.params_with(settings | located)[0], demo=not data)
     place = located.get("data.source", "")
@@ -86,31 +80,81 @@ def init(
     console.say(f"  {move}dvc repro")
 
 
-def _choose(
-    dataset: Audit | None, own: dict[str, Any], minutes: float | None, paper: bool
-) -> dict[str, Any]:
-    """The user's own settings win over the recipe's, and those over the ones for the data."""
-    if dataset:
-        settings = suggest.for_data(dataset.splits["train"], _draft(own), own.keys(), minutes) | own
-    else:
-        settings = suggest.for_demo(_draft(own)) | own
-    if paper:
-        params = _draft(settings)
-        settings |= recipes.published(params.model, params.train.batch) | own
-    if dataset and "train.augment.flip" not in own and (pair := mirrored_pair(dataset.classes)):
-        console.say(f"Flipping is off, since it would turn {pair[0]!r} into {pair[1]!r}.")
-        settings["train.augment.flip"] = 0.0
-    return settings
+def for_dataset(
+    dataset: Audit, own: Settings, minutes: float | None, paper: bool, source: Card | None
+) -> tuple[Settings, list[str]]:
+    """The settings that suit the data and the hardware that is to train, and notes on them."""
+    draft = _draft(_with_recipe({}, own, paper))
+    with _cluster_of(draft) as cluster:
+        hardware = cluster.hardware(draft.train.workers) if cluster else _this_machine()
+        fitting = suggest.for_data(dataset.splits["train"], draft, own.keys(), minutes, hardware)
+        settings = _with_recipe(fitting, own, paper)
+        if "train.augment.flip" not in own and (pair := mirrored_pair(dataset.classes)):
+            console.say(f"Flipping is off, since it would turn {pair[0]!r} into {pair[1]!r}.")
+            settings["train.augment.flip"] = 0.0
+        params = _checked(settings)
+        show(dataset.at(params.model.resolution))
+        notes = _vetted(params, source)
+        measure, workers = partial(Pace.measure, params, Workload.of(dataset)), params.train.workers
+        pace = (
+            cluster.as_a_worker(measure, workers) if cluster else measure(hardware.cores / workers)
+        )
+
+    if minutes:
+        settings["train.epochs"] = suggest.epochs_within(minutes, params, pace)
+    length = suggest.for_length(settings["train.epochs"], params.train.batch, pace.work, hardware)
+    settings |= length | own
+    params = _checked(settings)
+    schedule = Schedule.of(params.train, pace.work.sampler(params).steps)
+    if warning := schedule.shortfall(from_detector=bool(source and source.classes)):
+        console.warn(warning)
+    return settings, [*notes, _time_note(params, pace)]
 
 
-def _draft(settings: dict[str, Any]) -> Params:
-    """Checks each setting by itself. A batch that is still to be chosen will fit the workers."""
-    workers = settings.get("train.workers")
-    stand_in = {"train.batch": workers} if isinstance(workers, int) and workers > 0 else {}
+def _cluster_of(params: Params) -> AbstractContextManager["Cluster | None"]:
+    if not (params.cluster.address and params.cluster.storage):
+        return nullcontext()
+    from yoloforge.cluster.places import cluster_at  # Ray takes seconds to load
+
+    console.say(f"Fitting the settings to the cluster at {params.cluster.address}.")
+    return cluster_at(params.cluster.address, params.cluster.storage)
+
+
+def _this_machine() -> Hardware:
+    announced_gpus()
+    return Hardware.here()
+
+
+def _with_recipe(chosen: Settings, own: Settings, paper: bool) -> Settings:
+    """The user's own settings win over a paper's recipe, and that over those chosen."""
+    params = _draft(chosen | own)
+    return chosen | (recipes.published(params.model, params.train.batch) if paper else {}) | own
+
+
+def _demo_batch(own: Settings) -> Settings:
+    """The template's, or the next that divides among the user's workers and their passes."""
+    train, usual = _draft(own).train, _draft({}).train.batch
+    batch = whole_batch(usual, train.workers * train.accumulate, least_each=2)
+    return {} if "train.batch" in own or batch == usual else {"train.batch": batch}
+
+
+def _vetted(params: Params, source: Card | None) -> list[str]:
+    """Checks what the settings start from, and gives notes on any download."""
+    check_start(params, source)
+    if params.pretrain.source:
+        class_folders(Path(params.pretrain.source))
+    return _download_notes(params.model.backbone) if params.model.backbone and not source else []
+
+
+def _draft(settings: Settings) -> Params:
+    """Checks each setting by itself. A batch that is still to be chosen will divide as it must."""
+    parts = (settings.get(f"train.{name}") for name in ("workers", "accumulate"))
+    count = math.prod(part for part in parts if isinstance(part, int) and part > 0)
+    stand_in = {"train.batch": count} if count > 1 else {}
     return parse_params(scaffold.params_with(stand_in | settings)[1], "--set")
 
 
-def _checked(settings: dict[str, Any]) -> Params:
+def _checked(settings: Settings) -> Params:
     return check_params(scaffold.params_with(settings)[1], "--set")
 
 
@@ -135,4 +179,5 @@ def _time_note(params: Params, pace: Pace) -> str:
         "compiling": params.train.speed.compile,
     }
     extra = "".join(f", plus {name}" for name, is_on in uncounted.items() if is_on)
-    return f"Expect a trained model after about {length} on this machine{extra}."
+    where = "the cluster" if params.cluster.address else "this machine"
+    return f"Expect a trained model after about {length} on {where}{extra}."

@@ -7,6 +7,7 @@ from yoloforge import console
 from yoloforge.cli.stages import bring_up_to_date
 from yoloforge.data.exporting import LabelFormat, export_dataset
 from yoloforge.data.fixes import Fix
+from yoloforge.data.guarding import refuse_inside_dataset
 from yoloforge.data.records import SPLITS
 from yoloforge.data.store import Split
 from yoloforge.errors import YoloforgeError, listing
@@ -45,8 +46,7 @@ def export_labels(out: Path, label_format: LabelFormat) -> None:
     project = Project()
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise YoloforgeError(f"{out} is not empty; give a new folder")
-    if out.resolve().is_relative_to(Path(project.params.data.source).resolve()):
-        raise YoloforgeError(f"{out} is inside the dataset; give a folder beside it")
+    refuse_inside_dataset(out, project.params.data, "the folder")
     bring_up_to_date("ingest")
     splits = [split for name in SPLITS if len(split := Split(project.dataset, name))]
     export_dataset(splits, label_format, out)

@@ -2,12 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from yoloforge import __version__
 from yoloforge.config import FormatName, ModelName
+from yoloforge.errors import YoloforgeError
 from yoloforge.program import run_program
 
 app = typer.Typer(
@@ -55,8 +56,7 @@ def init(
     """Make a git and DVC project that is ready for `dvc repro`."""
     from yoloforge.cli import init
 
-    chosen = [f"data.format={format_name}"] if format_name else []
-    init.init(folder, data, images, [*(settings or []), *chosen], minutes, paper)
+    init.init(folder, data, images, _given(settings, format_name), minutes, paper)
 
 
 @app.command()
@@ -73,7 +73,7 @@ def check(
     """Read and audit a dataset, as the pipeline would."""
     from yoloforge.cli import check
 
-    check.check(check.dataset_params(path, images, format_name, settings or []), coco, as_json)
+    check.check(path, images, _given(settings, format_name), coco, as_json)
 
 
 @app.command()
@@ -86,7 +86,7 @@ def summary(
     """Show a model's layers, size and cost."""
     from yoloforge.cli import models
 
-    models.summarise(name, classes, settings or [], as_json)
+    models.summarise(name, classes, _given(settings), as_json)
 
 
 @app.command("import")
@@ -148,10 +148,9 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score an exported model on another labelled dataset, with a report."""
-    from yoloforge.cli import check, evaluate
+    from yoloforge.cli import evaluate
 
-    params = check.dataset_params(path, images, format_name, settings or [])
-    evaluate.evaluate(model, params.data, out, as_json)
+    evaluate.evaluate(model, path, images, _given(settings, format_name), out, as_json)
 
 
 @app.command()
@@ -161,7 +160,7 @@ def compare(
     labels: Annotated[
         Path | None, typer.Option(metavar="FILE", help="For results files, if not this project's.")
     ] = None,
-    split: Literal["val", "test"] = "val",
+    split: Annotated[Literal["val", "test"] | None, typer.Option(help="If not val.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Give the difference between two models, its interval, and the images that changed."""
@@ -237,7 +236,11 @@ def export_labels(
 
 
 @app.command()
-def runs(port: Port = 5000) -> None:
+def runs(
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="The port on loopback, if not 5000.")
+    ] = None,
+) -> None:
     """Open this project's runs in MLflow."""
     from yoloforge.cli import servers
 
@@ -250,16 +253,29 @@ def node(
         str | None, typer.Option(metavar="HOST:PORT", help="The head. Without it, this is one.")
     ] = None,
     ip: Annotated[str | None, typer.Option(help="Its own, where it has several.")] = None,
-    port: Annotated[int, typer.Option(min=1, max=65535, help="For a head to listen on.")] = 6379,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="For a head to listen on, if not 6379.")
+    ] = None,
     cpus: Annotated[
         int | None, typer.Option(min=0, help="If not all. With 0 it takes no work.")
     ] = None,
 ) -> None:
     """Make this machine a node of a Ray cluster, until Ctrl-C."""
+    if join and port:
+        raise YoloforgeError("--port is the head's own; with --join, give it as HOST:PORT")
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # lets Ray listen beyond loopback
     from yoloforge.cluster.node import run_node
 
-    run_node(join, ip, port, cpus)
+    run_node(join, ip, port or 6379, cpus)
+
+
+def _given(settings: list[str] | None, format_name: FormatName | None = None) -> dict[str, Any]:
+    from yoloforge.params import parse_assignments
+
+    given = parse_assignments(settings or [])
+    if format_name and "data.format" in given:
+        raise YoloforgeError("--format and --set data.format are one setting; give one")
+    return given | ({"data.format": format_name} if format_name else {})
 
 
 def main() -> None:

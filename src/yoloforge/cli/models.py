@@ -17,7 +17,7 @@ from yoloforge.models.card import Card
 from yoloforge.models.cost import cost_by_part
 from yoloforge.models.families import FAMILIES
 from yoloforge.models.storage import require_detector, save_network
-from yoloforge.params import assign, check_params, parse_assignments
+from yoloforge.params import assign, check_params
 from yoloforge.pretrained.darknet import ASSUMPTION, read_anchors
 from yoloforge.pretrained.reading import read_weights
 
@@ -25,11 +25,10 @@ _IMPORTED = re.compile(rb'"imported\\?": true')
 """The mark in a card, as either kind of model file holds it."""
 
 
-def summarise(name: ModelName, classes: int, assignments: list[str], as_json: bool) -> None:
+def summarise(name: ModelName, classes: int, settings: dict[str, Any], as_json: bool) -> None:
     family = FAMILIES[name]
     published = {"name": name, "resolution": family.resolution, "aux": family.aux}
     document: dict[str, Any] = {"model": published}
-    settings = parse_assignments(assignments)
     for key in settings:
         if not key.startswith("model.") or key in ("model.name", "model.weights"):
             raise ParamsError(

@@ -77,7 +77,9 @@ def load(model: str, resolution: int | None = None) -> Detector:
     from yoloforge.reporting.store import registry_uri
 
     if resolution:
-        raise YoloforgeError("--resolution is for a .safetensors file, and the registry holds ONNX")
+        raise YoloforgeError(
+            "another resolution needs a .safetensors file, and the registry holds ONNX"
+        )
     with tempfile.TemporaryDirectory() as scratch:
         return Detector.load(fetch(registry_uri(), model, Path(scratch)))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from yoloforge import console
 from yoloforge.cli.stages import bring_up_to_date
+from yoloforge.errors import YoloforgeError
 from yoloforge.project import Project
 from yoloforge.reporting.database import fiftyone_database
 from yoloforge.reporting.serving import LOOPBACK, require_free_port
@@ -35,15 +36,17 @@ def view(port: int) -> None:
             _hold_open("FiftyOne", port, meanwhile=keep_tile_tags)
 
 
-def runs(port: int) -> None:
+def runs(port: int | None) -> None:
     from yoloforge.reporting.store import runs_page, tracking_uri, ui
 
     project = Project()
     if (uri := tracking_uri(project)).startswith(("http://", "https://")):
+        if port:
+            raise YoloforgeError("--port: MLFLOW_TRACKING_URI names a server, so none is started")
         console.say("The runs are on the server that MLFLOW_TRACKING_URI names.")
         webbrowser.open(uri)
         return
-    require_free_port(port)
+    require_free_port(port := port or 5000)
     _stop_cleanly_on_signals()
     page = runs_page(project)
     with ui(project, port):

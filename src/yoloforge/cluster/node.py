@@ -11,6 +11,8 @@ from yoloforge import console
 from yoloforge.cluster.runtime import OBJECT_STORE_BYTES, reached, without_api_server
 from yoloforge.cluster.sweeper import swept
 from yoloforge.errors import MachineError
+from yoloforge.training.devices import announced_gpus
+from yoloforge.training.gpus import Gpus
 
 _HEAD_STARTS_S = 60
 
@@ -24,7 +26,9 @@ def run_node(head: str | None, ip: str | None, port: int, cpus: int | None) -> N
     head = head and reached(head, _HEAD_STARTS_S)
     role = [f"--address={head}"] if head else ["--head", f"--port={port}", "--include-dashboard=0"]
     sizes = {"node-ip-address": ip, "object-store-memory": OBJECT_STORE_BYTES}
-    sizes |= {"num-cpus": cpus, "num-gpus": 0 if cpus == 0 else None}
+    gpus = Gpus() if cpus == 0 else announced_gpus()
+    sizes |= {"num-cpus": cpus, "num-gpus": len(gpus.usable)}
+    os.environ.update(gpus.environment)
     options = [f"--{name}={value}" for name, value in sizes.items() if value is not None]
 
     def tell(message: str, _level_str: str = "INFO", **_: object) -> None:

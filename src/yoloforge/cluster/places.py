@@ -7,23 +7,26 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 import torch
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from yoloforge import console
+from yoloforge.cluster import survey
+from yoloforge.cluster.autoscaling import wait_for_nodes
 from yoloforge.cluster.runtime import joined_ray, local_ray
-from yoloforge.cluster.shares import Share, working_nodes
+from yoloforge.cluster.shares import Node, Share, working_nodes
 from yoloforge.cluster.storage import Manifest, Storage
 from yoloforge.config import ClusterParams
-from yoloforge.errors import MachineError, ParamsError, listing
+from yoloforge.errors import MachineError, ParamsError
 from yoloforge.training.checkpoint import Checkpoint
+from yoloforge.training.devices import Hardware
 from yoloforge.training.job import Job
 from yoloforge.training.loop import Progress, train
 from yoloforge.version import exact_version
 
+T = TypeVar("T")
 Work = Callable[[torch.device], Iterator[Progress]]
 """What a worker runs."""
 
@@ -39,15 +42,26 @@ class Place:
     """This machine, whose workers read the project's own files and write to its cache."""
 
     def __init__(self) -> None:
-        self.nodes = working_nodes()
-        """As they were at the start, so that losing one changes nobody's share."""
+        self._nodes: list[Node] = []
 
     def share(self, workers: int) -> Share:
-        if 0 < (gpus := sum(node.gpus for node in self.nodes)) < workers:
+        nodes = self._nodes_for(workers)
+        if 0 < (gpus := sum(node.gpus for node in nodes)) < workers:
             raise ParamsError(
                 f"train.workers is {workers}, but each needs a GPU and there are {gpus}"
             )
-        return Share.of(workers, self.nodes)
+        return Share.of(workers, nodes)
+
+    def trial_share(self, per_gpu: int) -> Share:
+        return Share.of_trial(per_gpu, self._nodes_for(1))
+
+    def _nodes_for(self, processes: int) -> list[Node]:
+        """As they were when first asked for, so that losing one changes nobody's share."""
+        self._nodes = self._nodes or self._find_nodes(processes)
+        return self._nodes
+
+    def _find_nodes(self, processes: int) -> list[Node]:
+        return working_nodes()
 
     def work(self, job: Job, until_epoch: int | None = None) -> Work:
         job.decode_images()  # here, where it can show its progress
@@ -73,12 +87,30 @@ class Cluster(Place):
     def __init__(self, storage: Storage) -> None:
         super().__init__()
         self._storage = storage
-        if not self.nodes:
-            raise MachineError("cluster.address: the cluster has no node with a CPU; start one")
+
+    def _find_nodes(self, processes: int) -> list[Node]:
+        wait_for_nodes(processes)
+        return working_nodes(with_gpus=survey.gpus_are_usable())
+
+    def hardware(self, workers: int) -> Hardware:
+        """What it has, once it has grown as far as it will for so many workers."""
+        nodes = self._nodes_for(workers)
+        with self.launch(Share(cpus=1, gpus=0), 1):
+            cores = sum(node.cpus for node in nodes)
+            return survey.cluster_hardware(cores, with_gpus=bool(nodes[0].gpus))
+
+    def as_a_worker(self, function: Callable[[float], T], workers: int) -> T:
+        """Runs a function where one of so many workers would, and gives it that worker's cores."""
+        share = self.share(workers)
+        task = ray.remote(num_cpus=share.cpus, num_gpus=share.gpus)(lambda: function(share.cpus))
+        try:
+            return ray.get(task.remote())
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
 
     def share(self, workers: int) -> Share:
         if (share := super().share(workers)).cpus < 1:
-            cpus = sum(node.cpus for node in self.nodes)
+            cpus = sum(node.cpus for node in self._nodes)
             raise ParamsError(
                 f"train.workers is {workers}, but each needs a CPU and the cluster has {cpus}"
             )
@@ -106,9 +138,8 @@ class Cluster(Place):
         folder = storage.root / "ray" / secrets.token_hex(8)
         try:
             storage.write(mark := folder / "mark", b"")
-            if faults := _faults_of_nodes(storage.location, str(mark)):
-                raise MachineError(f"these nodes cannot take part:{listing(faults)}")
-            if share.places(working_nodes()) < processes:
+            survey.refuse_unfit_nodes(storage.location, str(mark))
+            if share.places(working_nodes(with_gpus=bool(share.gpus))) < processes:
                 console.warn("the cluster has lost a node; waiting for another to join")
             yield Scratch({"storage_path": str(folder), "storage_filesystem": storage.system}, None)
         finally:
@@ -117,16 +148,22 @@ class Cluster(Place):
 
 @contextmanager
 def place_for(params: ClusterParams) -> Iterator[Place]:
-    if not (params.address and params.storage):
+    if params.address and params.storage:
+        with cluster_at(params.address, params.storage) as cluster:
+            yield cluster
+    else:
         with local_ray():
             yield Place()
-        return
-    storage = Storage(params.storage)
+
+
+@contextmanager
+def cluster_at(address: str, location: str) -> Iterator[Cluster]:
+    storage = Storage(location)
     try:
         storage.system.create_dir(str(storage.root))
     except OSError as error:
-        raise MachineError(f"cluster.storage: cannot use {params.storage} ({error})") from None
-    with joined_ray(params.address):
+        raise MachineError(f"cluster.storage: cannot use {location} ({error})") from None
+    with joined_ray(address):
         yield Cluster(storage)
 
 
@@ -142,38 +179,3 @@ def _on_node(
         raise MachineError(f"{socket.gethostname()} has yoloforge {exact_version()}, not {version}")
     job = storage.fetch(job, manifest)
     return train(job, device, until_epoch, storage.shelf(job))
-
-
-def _faults_of_nodes(location: str, mark: str) -> list[str]:
-    wanted = exact_version()
-
-    def fault() -> str | None:
-        """Ray sends it whole, so it runs where the package is missing or different."""
-        try:
-            from yoloforge.version import exact_version
-        except ImportError:
-            return f"has no yoloforge; install {wanted}"
-        if exact_version() != wanted:
-            return f"has yoloforge {exact_version()}; install {wanted}, as this machine has"
-        from yoloforge.cluster.storage import Storage
-
-        try:
-            Storage(location).system.copy_file(mark, f"{mark}-{secrets.token_hex(4)}")
-        except OSError as error:
-            return f"cannot read and write cluster.storage ({error})"
-        return None
-
-    probe, faults = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(fault), []
-    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
-    answers = [probe.options(scheduling_strategy=place).remote() for place in places]
-    for node, answer in zip(nodes, answers, strict=True):
-        try:
-            found = ray.get(answer)
-        except ray.exceptions.RayTaskError as error:
-            found = f"cannot load yoloforge ({error.cause!r})"
-        except ray.exceptions.RayError:  # it has just died, and will take no part
-            continue
-        if found:
-            faults.append(f"{node['NodeManagerAddress']} {found}")
-    return faults

@@ -3,24 +3,24 @@
 import logging
 import os
 import secrets
+import select
 import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
 import joblib
-import psutil
 import ray
-import torch
 from ray._private.node import Node
 from ray._private.services import find_node_ids
 
 from yoloforge.cluster.sweeper import swept
 from yoloforge.errors import MachineError
 from yoloforge.program import end_when
+from yoloforge.training.devices import announced_gpus
 
 _SETTINGS = {
     "MALLOC_ARENA_MAX": "1",  # workers train in a thread, and `devices.prepare` tunes the main heap
@@ -29,6 +29,7 @@ _SETTINGS = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process, for clouds that take machines back
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program starves the workers
     "TRAIN_ENABLE_SHARE_CUDA_VISIBLE_DEVICES": "1",  # NCCL is quickest where it sees every GPU
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -51,16 +52,18 @@ def without_api_server() -> AbstractContextManager[object]:
 
 @contextmanager
 def local_ray(gpus: int | None = None) -> Iterator[None]:
-    """`gpus` overrides the number that Ray is told of, which is otherwise what PyTorch can use."""
+    """`gpus` overrides the number of usable GPUs that Ray is told of."""
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    found = announced_gpus()
     with swept():
-        _start(
-            "local",
-            num_cpus=joblib.cpu_count(),  # heeds both a container's quota and `taskset`
-            num_gpus=torch.cuda.device_count() if gpus is None else gpus,
-            object_store_memory=OBJECT_STORE_BYTES,
-            include_dashboard=False,
-        )
+        with mock.patch.dict(os.environ, found.environment):
+            _start(
+                "local",
+                num_cpus=joblib.cpu_count(),  # heeds both a container's quota and `taskset`
+                num_gpus=len(found.usable) if gpus is None else gpus,
+                object_store_memory=OBJECT_STORE_BYTES,
+                include_dashboard=False,
+            )
         with _while_our_node_lives():
             yield
 
@@ -110,19 +113,20 @@ def _start(address: str, **settings: Any) -> None:
 
 @contextmanager
 def _while_our_node_lives() -> Iterator[None]:
-    """Without its own node a driver can do nothing, but Ray would leave it waiting for ever."""
-    ours, leaving = f"--node_id={ray.get_runtime_context().get_node_id()}", threading.Event()
-    raylets = [p for p in psutil.process_iter(["cmdline"]) if ours in (p.info["cmdline"] or ())]
+    """Ends the program if its own node dies, since Ray would leave it waiting for ever.
 
-    def has_died() -> bool:
-        with suppress(psutil.NoSuchProcess):
-            if all(raylet.status() != psutil.STATUS_ZOMBIE for raylet in raylets):
-                return False
-        return not leaving.is_set()
-
-    end_when(has_died, "this machine's Ray node has died; run again to go on")
+    The node never writes to a connection that has not registered, so all that can come is its end.
+    """
+    own_id, leaving = ray.get_runtime_context().get_node_id(), threading.Event()
+    (node,) = (node for node in ray.nodes() if node["NodeID"] == own_id)
+    raylet = socket.socket(socket.AF_UNIX)
+    raylet.connect(node["RayletSocketName"])
+    complaint = "this machine's Ray node has died; run again to go on"
+    watcher = end_when(lambda: select.select([raylet], [], [], 0)[0], complaint, unless=leaving)
     try:
         yield
     finally:
         leaving.set()
+        watcher.join()
+        raylet.close()
         ray.shutdown()

@@ -57,8 +57,12 @@ class Share:
         torch.set_num_threads(max(1, int(self.cpus)))
 
 
-def working_nodes() -> list[Node]:
+def working_nodes(*, with_gpus: bool = True) -> list[Node]:
     """Where some have GPUs, only those count."""
     resources = (node["Resources"] for node in ray.nodes() if node["Alive"])
-    nodes = [Node(int(own["CPU"]), int(own.get("GPU", 0))) for own in resources if own.get("CPU")]
+    nodes = [
+        Node(int(own["CPU"]), int(own.get("GPU", 0)) if with_gpus else 0)
+        for own in resources
+        if own.get("CPU")
+    ]
     return [node for node in nodes if node.gpus] or nodes

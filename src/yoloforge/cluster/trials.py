@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from ray import tune
 
 from yoloforge import console
@@ -12,7 +13,6 @@ from yoloforge.cluster import failures
 from yoloforge.cluster.places import Place
 from yoloforge.cluster.shares import Share
 from yoloforge.errors import ModelError, YoloforgeError
-from yoloforge.training.devices import best_device
 from yoloforge.training.job import Job
 from yoloforge.training.timing import record_seconds
 
@@ -20,6 +20,8 @@ from yoloforge.training.timing import record_seconds
 class _Follow(tune.Callback):
     def __init__(self, meter: console.Meter, jobs: Sequence[Job], epochs_done: list[int]) -> None:
         self._meter, self._jobs, self._epochs_done = meter, jobs, epochs_done
+        self.job_numbers: dict[str, int] = {}
+        """By the trial's folder. A result has no set place, and no config if its trial died."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tune pickles its callbacks, for a restore that we never ask for
@@ -30,6 +32,11 @@ class _Follow(tune.Callback):
         number = trial.config["job"]
         record_seconds(self._jobs[number].checkpoints.folder, result["epoch"], result["seconds"])
         self._epochs_done[number] = result["epoch"]
+        for warning in result["without"]:
+            console.warn_once(warning)
+
+    def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
+        self.job_numbers = {trial.path: trial.config["job"] for trial in trials}
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         self._meter.show(sum(self._epochs_done))
@@ -42,7 +49,7 @@ def run_round(
 
     One that crashes goes on alone, since its neighbours may have taken its memory.
     """
-    share, reasons = Share.of_trial(per_gpu, place.nodes), {}
+    share, reasons = place.trial_share(per_gpu), {}
     for job, error in _run(place, jobs, until_epoch, share):
         last = error if isinstance(error, ModelError) else _alone(place, job, until_epoch, share)
         if last:
@@ -71,12 +78,15 @@ def _run(
 
     def trial(config: dict[str, int]) -> None:
         share.claim_threads()
-        clock = None
-        for progress in works[config["job"]](best_device()):
+        device = torch.device("cuda" if share.gpus and torch.cuda.is_available() else "cpu")
+        clock, went_without = None, list[str]()
+        for progress in works[config["job"]](device):
             clock = clock or time.process_time()  # once the libraries have loaded
+            went_without += progress.went_without
             if epoch := progress.epoch:
                 began, clock = clock, time.process_time()
-                tune.report({"epoch": epoch.epoch, "seconds": clock - began})
+                seconds = clock - began
+                tune.report({"epoch": epoch.epoch, "seconds": seconds, "without": went_without})
 
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # or each failure is a traceback
     with (
@@ -90,9 +100,10 @@ def _run(
             tune_config=tune.TuneConfig(reuse_actors=True),
             run_config=tune.RunConfig(verbose=0, callbacks=[follow], **scratch.run_config),
         ).fit()
-        errors = [results[number].error for number in range(len(jobs))]
+        errors = {follow.job_numbers[result.path]: result.error for result in results}  # type: ignore[attr-defined]
     failed = []
-    for job, error in zip(jobs, errors, strict=True):
+    for number, job in enumerate(jobs):
+        error = errors.get(number)
         if len(place.collect(job).history) < last_epoch(job):
             failed.append((job, getattr(error, "cause", error) or RuntimeError("it was cut short")))
         place.tidy(job)

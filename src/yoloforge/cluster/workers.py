@@ -64,7 +64,7 @@ def train_on_workers(job: Job, place: Place) -> Iterator[Progress]:
     place.tidy(job)
 
 
-def _join(size: int, meeting_file: Path | None) -> None:
+def _join(size: int, device: torch.device, meeting_file: Path | None) -> None:
     """On one machine workers meet through a file, and otherwise at the address of rank 0's node.
 
     Left to itself, PyTorch would listen on every interface.
@@ -82,7 +82,9 @@ def _join(size: int, meeting_file: Path | None) -> None:
         host, port = broadcast_from_rank_zero(server and server.getsockname())
         listening = server.detach() if server else None
         store = TCPStore(host, port, size, rank == 0, master_listen_fd=listening)
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    backend = (
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" and torch.cuda.is_available() else "gloo"
+    )
     distributed.init_process_group(backend, store=store, world_size=size, rank=rank)
 
 
@@ -109,7 +111,7 @@ def run_on_workers(
         device, unsent, sent_at = ray.train.torch.get_device(), [], 0.0
         items = work(device)  # which fetches the data, for as long as that takes
         if workers > 1:
-            _join(workers, meeting_file)
+            _join(workers, device, meeting_file)
         for item in items:
             unsent.append(pickle.dumps(item))  # or the queue would load PyTorch to read it
             if time.monotonic() - sent_at > _POLL_S:

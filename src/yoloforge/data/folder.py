@@ -34,6 +34,14 @@ def stem_and_suffix(name: str) -> tuple[str, str]:
     return (stem, dot + suffix) if dot + suffix in IMAGE_SUFFIXES else (name, "")
 
 
+def root_of(source: Path, images: Path | None) -> Path:
+    """The folder or archive that is searched for a dataset's files, beside `images`."""
+    if source.is_dir() or is_archive(source):
+        return source
+    has_images_beside = not images and source.parent.name.lower() in _LABEL_FOLDERS
+    return source.parent.parent if has_images_beside else source.parent
+
+
 class Folder:
     """`source` is the dataset's folder or archive, or one label file. Images may lie elsewhere."""
 
@@ -43,9 +51,7 @@ class Folder:
                 raise DatasetError(f"{path}: no such folder or file; check the dataset's path")
         self.source = source
         self.is_whole = source.is_dir() or is_archive(source)
-        root = source if self.is_whole else source.parent
-        if not (self.is_whole or images) and root.name.lower() in _LABEL_FOLDERS:
-            root = root.parent  # annotations/train.json has its images in a folder beside it
+        root = root_of(source, images)
         self.files = [file for file in files_in(root) if not _is_a_runs_output(file)]
         self._named = None if self.is_whole else source.relative_to(root).as_posix()
         self.images = [f for f in (files_in(images) if images else self.files) if _is_image(f)]

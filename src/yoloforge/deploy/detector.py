@@ -12,7 +12,7 @@ from yoloforge.data.letterbox import Letterbox
 from yoloforge.deploy.media import Source, Sources, as_image, items_in
 from yoloforge.deploy.outputs import saved
 from yoloforge.deploy.predictions import OnError, Prediction, predictions
-from yoloforge.deploy.runtimes import Runtime, as_input, load_runtime
+from yoloforge.deploy.runtimes import FixedSizeError, Runtime, as_input, load_runtime
 from yoloforge.evaluation.detections import Detections, select
 from yoloforge.models.card import Card
 
@@ -25,6 +25,7 @@ class Detector:
 
     def __init__(self, runtime: Runtime, card: Card) -> None:
         self.runtime, self.card = runtime, card
+        self._is_fixed = False
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], resolution: int | None = None) -> "Detector":
@@ -40,8 +41,14 @@ class Detector:
         if not 0 <= confidence <= 1:
             raise ValueError(f"confidence is {confidence}, but should be from 0 to 1")
         image = as_image(image)
-        frame = Letterbox(image.size, self.card.input_size)
-        boxes, scores = self.runtime(as_input(frame.pixels(image)[None]))
+        size = self.card.input_size if self._is_fixed else self.card.input_size_for(image.size)
+        frame = Letterbox(image.size, size)
+        try:
+            boxes, scores = self.runtime(as_input(frame.pixels(image)[None]))
+        except FixedSizeError as error:  # as a backbone with attention does, in a file of 0.1.0
+            console.warn(f"{error}. Until then, images of other shapes are shrunk to fit")
+            self._is_fixed = True
+            return self(image, confidence)
         return select(boxes[0], scores[0], frame, self.card, confidence)
 
     def stream(

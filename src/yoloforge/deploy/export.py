@@ -1,18 +1,22 @@
 """Turns a trained network into the deployable files, and proves that they agree with it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 from PIL import Image
 
+from yoloforge import console
 from yoloforge.config import ExportParams
 from yoloforge.data.letterbox import Letterbox
 from yoloforge.data.store import Split
 from yoloforge.deploy.onnx_files import graph_of, save_onnx
-from yoloforge.deploy.runtimes import Array, as_input, in_pytorch, load_runtime
+from yoloforge.deploy.onnx_graphs import with_dynamic_size
+from yoloforge.deploy.runtimes import Array, as_input, in_onnx_runtime, in_pytorch, load_runtime
 from yoloforge.errors import ModelError
 from yoloforge.files import replacing
 from yoloforge.models.card import Card
@@ -24,7 +28,17 @@ MAX_BOX_DRIFT_PX = 0.05
 MAX_SCORE_DRIFT = 1e-3
 
 _FITTING_SHARE = 0.98
-"""Of the training images, those that fit the input at full resolution. Others are scaled to it."""
+"""Of the training images, those that the usual input holds. Others get one of their own."""
+
+
+class Files(NamedTuple):
+    weights: Path
+    onnx: Path
+    dynamic: Path
+
+    def of(self, card: Card) -> list[Path]:
+        """A square holds any image at the trained scale, so it needs no file of dynamic size."""
+        return [self.weights, self.onnx] if card.is_square else list(self)
 
 
 @dataclass(frozen=True)
@@ -47,33 +61,56 @@ def extent_for(card: Card, train: Split) -> tuple[float, float]:
     return (1.0, 1.0) if card.darknet_reorg else (shares[0].item(), shares[1].item())
 
 
-def inputs(images: Iterator[Image.Image], card: Card) -> Iterator[Array]:
+def shaped_graph(trained: Network, train: Split, params: ExportParams) -> onnx.ModelProto:
+    """Gives `trained` the input that suits these images, and returns its graph."""
+    square = trained.card
+    if params.rectangle:
+        trained.card = replace(square, extent=extent_for(square, train))
+    graph = graph_of(trained.fused(), params.opset)
+    if trained.card.is_square or _takes_other_sizes(graph, trained.card):
+        return graph
+    console.say(f"The input is square, since the layers of {square.backbone} take one size alone.")
+    trained.card = square
+    return graph_of(trained.fused(), params.opset)
+
+
+def _takes_other_sizes(graph: onnx.ModelProto, card: Card) -> bool:
+    square = np.zeros((1, 3, card.resolution, card.resolution), np.float32)
+    try:
+        session = in_onnx_runtime(with_dynamic_size(graph, card).SerializeToString())
+        session.run(None, {"images": square})
+    except Exception:  # ONNX Runtime's errors have no narrower base in common
+        return False
+    return True
+
+
+def inputs(images: Iterable[Image.Image], size: tuple[int, int]) -> Iterator[Array]:
     """Each image as a batch of one."""
-    return (as_input(Letterbox(i.size, card.input_size).pixels(i)[None]) for i in images)
+    return (as_input(Letterbox(image.size, size).pixels(image)[None]) for image in images)
 
 
 def export(
-    trained: Network,
-    samples: list[Array],
-    weights_file: Path,
-    onnx_file: Path,
-    params: ExportParams,
-) -> onnx.ModelProto:
-    """Writes both files, or neither if one drifts from `trained` on `samples`. Gives the graph."""
-    fused, run = trained.fused(), in_pytorch(trained)
-    batches = list(filter(len, np.split(np.concatenate(samples), [1])))  # of two sizes
+    trained: Network, graph: onnx.ModelProto, images: list[Image.Image], files: Files, *, nms: bool
+) -> None:
+    """Writes all the files, or none if one drifts from `trained` on these images."""
+    fused, run, size = trained.fused(), in_pytorch(trained), trained.card.input_size
+    batches = list(filter(len, np.split(np.concatenate(list(inputs(images, size))), [1])))
+    batches += inputs(images[:1], size[::-1])
     wanted = list(map(run, batches))
-    with replacing(weights_file) as weights_draft, replacing(onnx_file) as onnx_draft:
-        save_network(fused, weights_draft)
-        save_onnx(graph := graph_of(fused, params.opset), fused.card, onnx_draft, nms=params.nms)
-        for path, draft in ((weights_file, weights_draft), (onnx_file, onnx_draft)):
+    with ExitStack() as stack:
+        drafts = {path: stack.enter_context(replacing(path)) for path in files.of(fused.card)}
+        save_network(fused, drafts[files.weights])
+        save_onnx(graph, fused.card, drafts[files.onnx], nms=nms)
+        if files.dynamic in drafts:
+            dynamic = with_dynamic_size(graph, fused.card)
+            save_onnx(dynamic, fused.card, drafts[files.dynamic], nms=nms)
+        for path, draft in drafts.items():
             if not (drift := _drift(draft, batches, wanted)).is_small:
                 raise ModelError(
                     f"{path} drifts from the trained model: boxes by {drift.box_px:.2g} px (limit "
                     f"{MAX_BOX_DRIFT_PX}) and scores by {drift.score:.2g} (limit "
                     f"{MAX_SCORE_DRIFT}). Nothing was exported; check that training converged"
                 )
-    return graph
 
 
 def _drift(exported: Path, batches: list[Array], wanted: list[tuple[Array, Array]]) -> Drift:

@@ -1,20 +1,26 @@
 """What a model scores on val, how large its file is, and how long it takes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from yoloforge.data.store import Split
+from yoloforge.data.store import Coco, Split
 from yoloforge.deploy.detector import Detector
 from yoloforge.deploy.results import results_in
+from yoloforge.deploy.runtimes import in_pytorch
 from yoloforge.deploy.timing import milliseconds
-from yoloforge.evaluation.matching import Matches
-from yoloforge.evaluation.precision import best_confidence, standard_aps
+from yoloforge.evaluation.matching import Entries, Matches
+from yoloforge.evaluation.precision import standard_aps
+from yoloforge.models.card import Card
+from yoloforge.models.cost import cost_of
+from yoloforge.models.network import Network
 
 MOST_IMAGES = 500
 """Each model sees the same ones, so these tell a small difference between two."""
 
+_CPU_GFLOP, _FEWEST_IMAGES = 1000, 32
 _TIMING_S = 0.3
 
 
@@ -22,20 +28,36 @@ _TIMING_S = 0.3
 class Measurement:
     ap: float | None
     ap50: float | None
-    best_confidence: float | None
     bytes: int
     ms: float
-    """Of the network alone, for one image."""
+    """Of the network alone, for one image, on the CPU."""
 
 
-def measure(file: Path, val: Split, detector: Detector | None = None) -> Measurement:
-    """`detector` is for a file that is to run as it is, where loading would fuse it."""
-    detector, indices = detector or Detector.load(file), val.spread(MOST_IMAGES)
-    matches = Matches.of(val.part(indices), results_in(detector, val, indices))
+def measure(file: Path, val: Split, indices: Sequence[int]) -> Measurement:
+    """Of an ONNX file, on these images."""
+    detector = Detector.load(file)
+    return _measurement(file, detector, val.part(indices), results_in(detector, val, indices))
+
+
+def measure_network(
+    file: Path, network: Network, val: Split, indices: Sequence[int], results: Entries
+) -> Measurement:
+    """Of the network in that file, from its results in these images and any others."""
+    labels = val.part(indices)
+    ids = {image["id"] for image in labels["images"]}
+    detector = Detector(in_pytorch(network.cpu()), network.card)
+    return _measurement(file, detector, labels, [r for r in results if r["image_id"] in ids])
+
+
+def images_for_a_cpu(card: Card) -> int:
+    """How many images a CPU scores with this model in some seconds."""
+    return min(max(round(_CPU_GFLOP / cost_of(card).gflops), _FEWEST_IMAGES), MOST_IMAGES)
+
+
+def _measurement(file: Path, detector: Detector, labels: Coco, results: Entries) -> Measurement:
     grey = np.full((1, 3, *detector.card.input_size[::-1]), 0.5, np.float32)
     return Measurement(
-        **standard_aps(matches),
-        best_confidence=best_confidence(matches),
+        **standard_aps(Matches.of(labels, results)),
         bytes=file.stat().st_size,
         ms=milliseconds(lambda: detector.runtime(grey), _TIMING_S),
     )

@@ -10,7 +10,7 @@ import onnx
 import onnxscript  # noqa: F401  (PyTorch exports through it, so the fingerprint must see it)
 import torch
 
-from yoloforge.config import ExportParams
+from yoloforge.config import ExportParams, coarsest_stride
 from yoloforge.data.images import FILL
 from yoloforge.evaluation.detections import NMS_IOU
 from yoloforge.models.card import Card
@@ -50,14 +50,14 @@ def graph_of(network: Network, opset: int = ExportParams.opset) -> onnx.ModelPro
 def save_onnx(graph: onnx.ModelProto, card: Card, path: Path, *, nms: bool = False) -> None:
     (model := onnx.ModelProto()).CopyFrom(graph)
     if nms:
-        slots = model.graph.output[0].type.tensor_type.shape.dim[1].dim_value
-        tail = _suppression(card, slots)
+        tail = _suppression(card)
         model.graph.node.extend(tail.node)
         model.graph.initializer.extend(tail.initializer)
         model.graph.output.extend(tail.output)
     facts = {
         "classes": card.classes,
         "input_size": dict(zip(("width", "height"), card.input_size, strict=True)),
+        "stride": coarsest_stride(card.name),
         "preprocessing": _PREPROCESSING,
         "confidence": card.confidence,
         "nms_iou": NMS_IOU,
@@ -68,18 +68,16 @@ def save_onnx(graph: onnx.ModelProto, card: Card, path: Path, *, nms: bool = Fal
     onnx.save(model, path)
 
 
-def _suppression(card: Card, slots: int) -> onnx.GraphProto:
+def _suppression(card: Card) -> onnx.GraphProto:
     """Gives rows of x1, y1, x2, y2, score and class, surest first, and then rows of zeros."""
-    classes = len(card.classes)
-    most = min(card.max_detections, slots * classes)
+    most = card.max_detections
     below = np.nextafter(np.float32(card.confidence), np.float32(0))  # ONNX keeps what is above
     graph = onnx.parser.parse_graph(f"""
-        suppression (float[batch, {slots}, 4] boxes, float[batch, {slots}, {classes}] scores)
-            => (float[batch, {most}, 6] detections)
+        suppression (boxes, scores) => (float[batch, {most}, 6] detections)
         <
-            int64[1] most = {{{most}}}, int64 slots = {{{slots}}},
+            int64[1] most = {{{most}}}, int64[4] room = {{0, 0, 0, {most}}},
             float[1] iou = {{{NMS_IOU}}}, float[1] below = {{{below:.12f}}}, float zero = {{0}},
-            int64[2] flat = {{0, {classes * slots}}}, int64[1] last = {{2}}
+            int64[2] flat = {{0, -1}}, int64[1] last = {{2}}
         >
         {{
             by_class = Transpose <perm = [0, 2, 1]> (scores)
@@ -88,9 +86,11 @@ def _suppression(card: Card, slots: int) -> onnx.GraphProto:
             blank = Mul (by_class, zero)
             survivors = ScatterND (blank, kept, kept_scores)
             by_image = Reshape (survivors, flat)
-            top_scores, top_places = TopK (by_image, most)
+            enough = Pad (by_image, room)
+            top_scores, top_places = TopK (enough, most)
             score = Unsqueeze (top_scores, last)
             place = Unsqueeze (top_places, last)
+            slots = Shape <start = 1, end = 2> (scores)
             slot = Mod (place, slots)
             box = GatherND <batch_dims = 1> (boxes, slot)
             class_number = Div (place, slots)

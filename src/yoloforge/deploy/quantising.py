@@ -12,8 +12,9 @@ from yoloforge import console
 from yoloforge.config import ExportParams
 from yoloforge.data.store import Split
 from yoloforge.deploy.export import inputs
-from yoloforge.deploy.measuring import Measurement, measure
+from yoloforge.deploy.measuring import MOST_IMAGES, Measurement, measure
 from yoloforge.deploy.onnx_files import save_onnx
+from yoloforge.deploy.onnx_graphs import heads_and_decoding
 from yoloforge.deploy.runtimes import Array
 from yoloforge.errors import ModelError
 from yoloforge.files import replacing
@@ -33,10 +34,10 @@ def export_int8(
 ) -> Measurement:
     """Writes the file, unless it loses too much AP."""
     images = train.some_images(count := min(len(train), _CALIBRATION_IMAGES))
-    batches = inputs(console.track(images, "Calibrating", count), card)
+    batches = inputs(console.track(images, "Calibrating", count), card.input_size)
     with replacing(path) as draft:
         save_onnx(quantised(graph, batches), card, draft, nms=params.nms)
-        in_int8 = measure(draft, val)
+        in_int8 = measure(draft, val, val.spread(MOST_IMAGES))
         if (lost := (in_float.ap or 0) - (in_int8.ap or 0)) > params.int8_max_loss:
             raise ModelError(
                 f"INT8 loses {lost:.2g} of val AP ({in_float.ap} to {in_int8.ap}), and the limit "
@@ -66,18 +67,7 @@ def quantised(graph: onnx.ModelProto, batches: Iterable[Array]) -> onnx.ModelPro
             per_channel=True,
             reduce_range=True,  # or sums overflow on processors without VNNI
             activation_type=quantization.QuantType.QUInt8,
-            nodes_to_exclude=_heads_and_decoding(graph.graph),
+            # They mix boxes and scores, which no one scale suits.
+            nodes_to_exclude=[node.name for node in heads_and_decoding(graph.graph)],
         )
         return onnx.load(result)
-
-
-def _heads_and_decoding(graph: onnx.GraphProto) -> list[str]:
-    """The nodes that feed no convolution. They mix boxes and scores, which no one scale suits."""
-    feeding: set[str] = set()
-    last = []
-    for node in reversed(graph.node):
-        if is_last := feeding.isdisjoint(node.output):
-            last.append(node.name)
-        if node.op_type == "Conv" or not is_last:
-            feeding.update(node.input)
-    return last

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,14 @@ if TYPE_CHECKING:  # PyTorch is imported where it is used, so that an ONNX model
 
 Array = NDArray[np.float32]
 Runtime = Callable[[Array], tuple[Array, Array]]
-"""[batch, 3, y, x] -> boxes [batch, slot, 4] and scores [batch, slot, class]."""
+"""[batch, 3, y, x] -> boxes [batch, slot, 4] and scores [batch, slot, class].
+
+It takes any size that `Card.input_size_for` gives.
+"""
+
+
+class FixedSizeError(ModelError):
+    """The ONNX file runs in its usual input alone."""
 
 
 def as_input(pixels: NDArray[np.uint8]) -> Array:
@@ -42,32 +50,58 @@ def in_pytorch(network: "Network") -> Runtime:
 
     from yoloforge.models.network import Decoded
 
-    model = Decoded(network)
+    model_for = cache(lambda width, height: Decoded(network, (width, height)))
 
     @torch.no_grad()
     def run(images: Array) -> tuple[Array, Array]:
-        boxes, scores = model(torch.from_numpy(images))
+        boxes, scores = model_for(images.shape[3], images.shape[2])(torch.from_numpy(images))
         return boxes.numpy(), scores.numpy()
 
     return run
 
 
-def _load_onnx(path: Path, resolution: int | None) -> tuple[Runtime, Card]:
+def in_onnx_runtime(model: bytes) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def _load_onnx(path: Path, resolution: int | None) -> tuple[Runtime, Card]:
+    content = path.read_bytes()
     try:
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        session = in_onnx_runtime(content)
     except Exception as error:  # ONNX Runtime's errors have no narrower base in common
         raise ModelError(f"{path}: damaged or not ONNX ({error}); export again") from None
-
-    def run(images: Array) -> tuple[Array, Array]:
-        boxes, scores = session.run(["boxes", "scores"], {"images": images})
-        return boxes, scores
-
     card = Card.from_metadata(session.get_modelmeta().custom_metadata_map, path)
     if resolution not in (None, card.resolution):
         raise ModelError(f"{path}: takes {card.resolution} px only; use the .safetensors file")
+
+    @cache
+    def dynamic_session() -> onnxruntime.InferenceSession:
+        import onnx  # which only an image of unusual shape waits for
+
+        from yoloforge.deploy.onnx_graphs import with_dynamic_size
+
+        return in_onnx_runtime(
+            with_dynamic_size(onnx.load_from_string(content), card).SerializeToString()
+        )
+
+    is_dynamic = "width" in session.get_inputs()[0].shape
+
+    def run(images: Array) -> tuple[Array, Array]:
+        if is_dynamic or images.shape[:1:-1] == card.input_size:
+            return _outputs(session, images)
+        try:
+            return _outputs(dynamic_session(), images)
+        except Exception as error:
+            raise FixedSizeError(f"{path} runs at one size only; export it again") from error
+
     return run, card
+
+
+def _outputs(session: onnxruntime.InferenceSession, images: Array) -> tuple[Array, Array]:
+    boxes, scores = session.run(["boxes", "scores"], {"images": images})
+    return boxes, scores
 
 
 def _load_safetensors(path: Path, resolution: int | None) -> tuple[Runtime, Card]:

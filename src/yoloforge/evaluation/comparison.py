@@ -1,11 +1,17 @@
 """Two models' detections in the same images: the paired difference, and where it comes from."""
 
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import cv2
 
 from yoloforge.data.store import Coco
 from yoloforge.evaluation import precision
 from yoloforge.evaluation.causes import Causes
+from yoloforge.evaluation.detections import NMS_IOU
 from yoloforge.evaluation.matching import Entries, Matches
+from yoloforge.evaluation.renaming import common_classes
 from yoloforge.evaluation.scoring import STANDARD_LIMIT
 from yoloforge.evaluation.verdicts import judge
 
@@ -27,33 +33,75 @@ def same_labels(first: Coco, second: Coco) -> bool:
     return a == b
 
 
-def on_common_labels(first: Result, second: Result) -> tuple[Coco, Entries, Entries]:
-    """The second's labels, in the images that both have, and each one's detections in those.
+class Common(NamedTuple):
+    """Two results, on what their labels have in common."""
 
-    Images are matched by their bytes and classes by name, since ids change as a dataset does.
+    labels: Coco
+    first: Entries
+    second: Entries
+    renamed: dict[str, str]
+    """The first's classes that are compared under another name."""
+    left_out: dict[str, list[str]]
+    """The classes that only the "first" knows, and those that only the "second" does."""
+
+
+def on_common_labels(first: Result, second: Result) -> Common:
+    """The second's labels, in the images and classes that both have, and each one's detections.
+
+    Images are matched by their bytes, since ids change as a dataset does.
     """
     (old, old_found), (new, new_found) = first, second
     if same_labels(old, new):
-        return new, old_found, new_found
+        return Common(new, old_found, new_found, {}, {"first": [], "second": []})
     old_ids = {image["sha256"]: image["id"] for image in old["images"]}
-    image_ids = {old_ids[i["sha256"]]: i["id"] for i in new["images"] if i["sha256"] in old_ids}
-    by_name = {category["name"]: category["id"] for category in new["categories"]}
-    class_ids = {category["id"]: by_name.get(category["name"]) for category in old["categories"]}
-    kept = set(image_ids.values())
-    labels = new | {
-        "images": [image for image in new["images"] if image["id"] in kept],
-        "annotations": [entry for entry in new["annotations"] if entry["image_id"] in kept],
+    images = [image for image in new["images"] if image["sha256"] in old_ids]
+    from_old = {old_ids[image["sha256"]]: image["id"] for image in images}
+    from_new = {image["id"]: image["id"] for image in images}
+    old_labels, new_labels = (
+        labels | {"annotations": _moved(labels["annotations"], "image_id", ids)}
+        for labels, ids in ((old, from_old), (new, from_new))
+    )
+
+    classes = common_classes(old_labels, new_labels)
+    ids = {name: number for number, name in enumerate(dict.fromkeys(classes.second.values()), 1)}
+    old_classes, new_classes = (
+        {c["id"]: ids[names[c["name"]]] for c in labels["categories"] if c["name"] in names}
+        for labels, names in zip((old, new), classes, strict=True)
+    )
+    labels = {
+        "images": images,
+        "categories": [{"id": number, "name": name} for name, number in ids.items()],
+        "annotations": _moved(new_labels["annotations"], "category_id", new_classes),
     }
-    moved = [
-        {
-            **entry,
-            "image_id": image_ids[entry["image_id"]],
-            "category_id": class_ids[entry["category_id"]],
-        }
-        for entry in old_found
-        if entry["image_id"] in image_ids
-    ]
-    return labels, moved, [entry for entry in new_found if entry["image_id"] in kept]
+    return Common(
+        labels,
+        _merged(_moved(old_found, "image_id", from_old), old_classes),
+        _merged(_moved(new_found, "image_id", from_new), new_classes),
+        renamed={name: common for name, common in classes.first.items() if name != common},
+        left_out={
+            side: [c["name"] for c in own["categories"] if c["name"] not in names]
+            for side, own, names in zip(("first", "second"), (old, new), classes, strict=True)
+        },
+    )
+
+
+def _moved(entries: Entries, key: str, ids: Mapping[Any, Any]) -> list[dict[str, Any]]:
+    """Under new ids. Those that have none are left out."""
+    return [{**entry, key: ids[entry[key]]} for entry in entries if entry[key] in ids]
+
+
+def _merged(results: Entries, class_ids: Mapping[int, int]) -> Entries:
+    """Under new class ids. Classes that become one go through NMS together, as one would have."""
+    sources = Counter(class_ids.values())
+    kept: list[dict[str, Any]] = []
+    groups: dict[object, list[dict[str, Any]]] = defaultdict(list)
+    for entry in _moved(results, "category_id", class_ids):
+        is_merged = sources[entry["category_id"]] > 1
+        (groups[entry["image_id"], entry["category_id"]] if is_merged else kept).append(entry)
+    for group in groups.values():
+        boxes, scores = ([entry[key] for entry in group] for key in ("bbox", "score"))
+        kept += [group[row] for row in cv2.dnn.NMSBoxes(boxes, scores, 0, NMS_IOU)]
+    return kept
 
 
 def compare(labels: Coco, first: Entries, second: Entries) -> dict[str, Any]:

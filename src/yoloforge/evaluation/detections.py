@@ -16,7 +16,7 @@ from yoloforge.models.card import Card
 SCORING_CONFIDENCE = 0.001
 """AP rewards faint detections too, so scoring keeps nearly all."""
 NMS_IOU = 0.65
-_CANDIDATES_PER_DETECTION = 10
+CANDIDATES_PER_DETECTION = 10
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def select(
     The work is bounded by counts and never by the clock, so the result is always the same.
     """
     slots, classes = np.divmod(np.flatnonzero(scores >= confidence), scores.shape[1])
-    most = _CANDIDATES_PER_DETECTION * card.max_detections
+    most = CANDIDATES_PER_DETECTION * card.max_detections
     surest = np.argsort(-scores[slots, classes], kind="stable")[:most]
     slots, classes = slots[surest], classes[surest]
     found, belief = frame.to_original(boxes[slots]), scores[slots, classes]

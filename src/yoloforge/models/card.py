@@ -41,7 +41,7 @@ class Card(Design):
     confidence: float = 0.25
     """The predictor's threshold. An export has the one with the best F1 on val."""
     extent: tuple[float, float] = (1.0, 1.0)
-    """The shares of the resolution that the images need across and down. Training has it all."""
+    """The shares of the resolution that most images need across and down. Training has it all."""
 
     @classmethod
     def of(cls, design: Design, classes: tuple[str, ...], anchors: Anchors) -> "Card":
@@ -50,9 +50,22 @@ class Card(Design):
 
     @property
     def input_size(self) -> tuple[int, int]:
-        """Width and height."""
+        """Width and height of the usual input."""
+        return self._least_input(self.extent)
+
+    @property
+    def is_square(self) -> bool:
+        return len(set(self.input_size)) == 1
+
+    def input_size_for(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The input that holds an image of `size` at the trained scale: if it can, the usual."""
+        usual = self.input_size
+        needed = self._least_input((size[0] / max(size), size[1] / max(size)))
+        return usual if needed[0] <= usual[0] and needed[1] <= usual[1] else needed
+
+    def _least_input(self, extent: tuple[float, float]) -> tuple[int, int]:
         stride = coarsest_stride(self.name)
-        needed = (max(1, round(share * self.resolution)) for share in self.extent)
+        needed = (max(1, round(share * self.resolution)) for share in extent)
         width, height = (stride * math.ceil(side / stride) for side in needed)
         return width, height
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from yoloforge.models.card import Card
 from yoloforge.models.families import Anchors
+from yoloforge.models.slots import point_anchors, slot_places
 
 BOX, OBJECTNESS, CLASSES = slice(0, 4), 4, slice(5, None)
 _OBJECTNESS_COLUMN = slice(4, 5)
@@ -50,22 +51,18 @@ class Grid(nn.Module, ABC):
         self.height, self.width = height, width
         self.levels = [(stride, height // stride, width // stride) for stride in strides]
         """Stride, rows and columns of each level, as plain numbers."""
-        planes = []  # one for each anchor of each level
-        for (stride, rows, columns), level in zip(self.levels, anchors, strict=True):
-            cells_xy = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1)
-            for anchor_wh in level:
-                shared = torch.tensor([stride, *anchor_wh], dtype=torch.float32)
-                planes.append(torch.cat([cells_xy, shared.expand(len(cells_xy), 3)], 1))
-        slots, places = torch.tensor([len(plane) for plane in planes]), torch.cat(planes)
+        cells_wh = torch.tensor([(columns, rows) for _, rows, columns in self.levels])
+        slots = cells_wh.prod(1).repeat_interleave(len(anchors[0]))  # for each level and anchor
+        cell_xy, stride, anchor_wh = map(torch.tensor, slot_places(anchors, strides, height, width))
         buffers = {
             "anchors_wh": torch.tensor(anchors, dtype=torch.float32),
             "strides": torch.tensor(strides, dtype=torch.float32),
-            "cells_wh": torch.tensor([(columns, rows) for _, rows, columns in self.levels]),
+            "cells_wh": cells_wh,
             "first_slot": (slots.cumsum(0) - slots).view(len(strides), -1),
             "level": torch.repeat_interleave(slots.view(len(strides), -1).sum(1)),
-            "slot_cell_xy": places[:, :2].clone(),
-            "slot_stride": places[:, 2:3].clone(),
-            "slot_anchor_wh": places[:, 3:].clone(),
+            "slot_cell_xy": cell_xy,
+            "slot_stride": stride,
+            "slot_anchor_wh": anchor_wh,
         }
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor, persistent=False)
@@ -117,10 +114,10 @@ class Yolov2Grid(Grid):
 
 
 class PointGrid(Grid):
-    """One slot at the centre of each cell. Its anchor, eight cells square, serves ATSS alone."""
+    """One slot at the centre of each cell."""
 
     def __init__(self, strides: Sequence[int], height: int, width: int) -> None:
-        super().__init__(tuple(((8 * s, 8 * s),) for s in strides), strides, height, width)
+        super().__init__(point_anchors(strides), strides, height, width)
 
     def points(self, slots: Tensor | None = None) -> Tensor:
         cell_xy, stride, _ = self.places(slots)
@@ -140,9 +137,9 @@ class PointGrid(Grid):
         return logits[..., POINT_CLASSES].sigmoid()
 
 
-def grid_of(card: Card, side: int | None = None) -> Grid:
-    """For the card's input, or a square of `side`. Anchors keep their size in pixels."""
-    strides, (width, height) = card.blueprint.strides, (side, side) if side else card.input_size
+def grid_of(card: Card, size: tuple[int, int] | None = None) -> Grid:
+    """For an input of this width and height, or the card's. Anchors keep their size in pixels."""
+    strides, (width, height) = card.blueprint.strides, size or card.input_size
     if card.anchor_free:
         return PointGrid(strides, height, width)
     kind = Yolov2Grid if card.head == "yolov2" else Yolov7Grid

@@ -113,10 +113,10 @@ def outline(card: Card) -> Network:
 class Decoded(nn.Module):
     """Images -> boxes [batch, slot, 4] in input pixels, and scores [batch, slot, class]."""
 
-    def __init__(self, network: Network, side: int | None = None) -> None:
+    def __init__(self, network: Network, size: tuple[int, int] | None = None) -> None:
         super().__init__()
         self.network = network
-        self.grid = grid_of(network.card, side).to(next(network.parameters()).device)
+        self.grid = grid_of(network.card, size).to(next(network.parameters()).device)
         self.eval()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:

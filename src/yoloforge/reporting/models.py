@@ -24,7 +24,15 @@ from yoloforge.files import digest, file_digest
 from yoloforge.imports import SITE, reach
 
 _LOADER = "deploy.served"
-_REQUIREMENTS = ("mlflow", "numpy", "onnxruntime", "opencv-python-headless", "pillow", "rich")
+_REQUIREMENTS = (
+    "mlflow",
+    "numpy",
+    "onnx",
+    "onnxruntime",
+    "opencv-python-headless",
+    "pillow",
+    "rich",
+)
 """All that the loader needs of an environment that serves it."""
 _FILE, _FILE_TAG = "model.onnx", "file_hash"
 

@@ -47,6 +47,10 @@ class Outbox:
     def add(self, entry: Entry, files: Mapping[str, Path]) -> None:
         """`files` are by their place among the run's artifacts."""
         with self._lock:
+            for earlier in self.waiting() if files else ():  # or it could land on top of the new
+                if _entry_in(earlier).run["key"] == entry.run["key"]:
+                    for name in files:
+                        (earlier / "files" / name).unlink(missing_ok=True)
             last = max((int(path.name) for path in self.folder.glob("[0-9]*")), default=0)
             folder = self.folder / f"{last + 1:09}"
             for name, path in files.items():
@@ -54,9 +58,14 @@ class Outbox:
                 shutil.copyfile(path, copy)
             write_json(folder / "entry.json", {"format": FORMAT, "entry": asdict(entry)})
 
-    def drain(self, deliver: Callable[[Entry, Path], None]) -> None:
+    def drain(self, deliver: Callable[[Entry, Path], bool]) -> None:
+        """`deliver` says whether it is done with the entry. If it raises, the rest wait too."""
         with self._lock:
             for folder in self.waiting():
-                deliver(Entry(**read_json(folder / "entry.json")["entry"]), folder / "files")
-                (folder / "entry.json").unlink()
-            shutil.rmtree(self.folder, ignore_errors=True)
+                if deliver(_entry_in(folder), folder / "files"):
+                    (folder / "entry.json").unlink()
+                    shutil.rmtree(folder)
+
+
+def _entry_in(folder: Path) -> Entry:
+    return Entry(**read_json(folder / "entry.json")["entry"])

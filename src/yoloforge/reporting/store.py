@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunInfo, RunTag
+from mlflow.exceptions import MlflowException
 
 from yoloforge.errors import YoloforgeError, few
 from yoloforge.files import digest, read_json
@@ -77,8 +78,9 @@ class Store:
             self._runs[key] = run.info
         return self._runs[key]
 
-    def deliver(self, entry: Entry, files: Path) -> None:
-        """Skips the steps that the run has. A result that has changed takes the next step."""
+    def deliver(self, entry: Entry) -> None:
+        """Logs all but its files. Skips the steps that the run has, and a result that has changed
+        takes the next step."""
         client, run = self.client, self.run(entry.run).run_id
         latest = client.get_run(run).data.metrics
         rows = {int(row["epoch"] or 0): row for row in entry.curves}
@@ -96,16 +98,19 @@ class Store:
         ]
         metrics = [Metric(k, v, entry.time_ms, step) for k, v, step in points if v is not None]
         client.log_batch(run, metrics, tags=[RunTag(*tag) for tag in entry.tags.items()])
-        if files.exists():
-            client.log_artifacts(run, str(files))
-        if entry.model:
-            from yoloforge.reporting.models import log_model  # which takes a second to load
-
-            log_model(client, client.get_run(run), next(files.iterdir()), entry.model)
         if entry.status == "RUNNING":
             client.update_run(run, entry.status)
         elif entry.status:
             client.set_terminated(run, entry.status, entry.time_ms)
+
+    def deliver_file(self, entry: Entry, file: Path, name: Path) -> None:
+        """`name` is its place among the run's artifacts."""
+        client, run = self.client, self.run(entry.run).run_id
+        client.log_artifact(run, str(file), "/".join(name.parts[:-1]) or None)
+        if entry.model:
+            from yoloforge.reporting.models import log_model  # which takes a second to load
+
+            log_model(client, client.get_run(run), file, entry.model)
 
     def result(self, name: str, split: str) -> tuple[Any, Any]:
         """The labels and predictions of the latest finished run with this name, or id."""
@@ -115,10 +120,16 @@ class Store:
             known = few([str(r.info.run_name) for r in found]) or "none yet"
             raise YoloforgeError(f"{name} is no file, project or run; the latest runs are {known}")
         with tempfile.TemporaryDirectory() as scratch:
-            labels, predictions = (
-                self.client.download_artifacts(run.run_id, f"{kind}/{split}.json", scratch)
-                for kind in ("labels", "predictions")
-            )
+            try:
+                labels, predictions = (
+                    self.client.download_artifacts(run.run_id, f"{kind}/{split}.json", scratch)
+                    for kind in ("labels", "predictions")
+                )
+            except MlflowException:
+                raise YoloforgeError(
+                    f"MLflow cannot give the {split} labels and predictions of {name}; compare "
+                    "its project's folder instead"
+                ) from None
             return read_json(Path(labels)), read_json(Path(predictions))
 
 

@@ -26,6 +26,8 @@ from yoloforge.reporting.store import Store
 from yoloforge.space import settings_of
 
 _RETRY_S = 30
+_REFUSALS = (400, 413, 414, 415, 422)
+"""The HTTP statuses that find fault with what was sent."""
 
 
 class Courier:
@@ -34,13 +36,15 @@ class Courier:
     def __init__(self, project: Project) -> None:
         self._project, self.outbox = project, Outbox(project)
         self._retry_at = 0.0
+        self._tried: set[Path] = set()
+        """The entries of which a file has failed. They wait for another process."""
 
     @cached_property
     def store(self) -> Store:
         return Store(self._project)
 
     def deliver(self) -> bool:
-        """Whether all is now in MLflow."""
+        """Whether MLflow has answered, and has all but the files that it failed to take."""
         if time.monotonic() < self._retry_at:
             return False
         try:
@@ -55,14 +59,43 @@ class Courier:
             return False
         return True
 
-    def _deliver(self, entry: Entry, files: Path) -> None:
+    def _deliver(self, entry: Entry, files: Path) -> bool:
+        """Numbers and states wait in order while the server is away. A file holds nothing up."""
         store = self.store
+        if files in self._tried:
+            return False
         try:
-            store.deliver(entry, files)
-        except MlflowException as error:
-            if error.error_code not in ("INVALID_PARAMETER_VALUE", "ENDPOINT_NOT_FOUND"):
+            store.deliver(entry)
+        except Exception as error:
+            if not _is_refusal(error):
                 raise
             console.warn(f"MLflow refuses part of the record, which is left out ({_brief(error)})")
+        for file in sorted(path for path in files.rglob("*") if path.is_file()):
+            name = file.relative_to(files)
+            try:
+                store.deliver_file(entry, file, name)
+            except Exception as error:
+                if not _is_refusal(error):
+                    self._tried.add(files)
+                    console.warn(
+                        f"MLflow did not take {name} ({_brief(error)}). It is kept in "
+                        f"{self.outbox.folder}, for the next `dvc repro` to try again."
+                    )
+                    continue
+                console.warn(f"MLflow refuses {name}, which is left out ({_brief(error)})")
+            file.unlink()
+        return files not in self._tried
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether the server would give that answer again, however long we waited."""
+    if (response := getattr(error, "response", None)) is not None:
+        return getattr(response, "status_code", None) in _REFUSALS
+    if not isinstance(error, MlflowException):
+        return False
+    # MLflow has no code of its own for a proxy's answer, and gives its status in the message.
+    is_proxys = any(f"failed with error code {status} " in error.message for status in _REFUSALS)
+    return is_proxys or error.error_code in ("INVALID_PARAMETER_VALUE", "ENDPOINT_NOT_FOUND")
 
 
 def _brief(error: BaseException) -> str:

@@ -14,6 +14,7 @@ from yoloforge.errors import ParamsError
 from yoloforge.files import digest, read_json, write_json
 from yoloforge.models.card import Card
 from yoloforge.models.network import Decoded, Network, outline
+from yoloforge.training.devices import announced_gpus, best_device
 
 FORMAT = 1
 
@@ -37,9 +38,9 @@ def latency_ms(card: Card, device: LatencyDevice, path: Path) -> float:
 def _machine(device: LatencyDevice) -> str:
     if device == "cpu":
         return processor()
-    if not torch.cuda.is_available():
+    if not (gpus := announced_gpus().usable):
         raise ParamsError("search.latency_on: is gpu, but this machine has none; set it to cpu")
-    return f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
+    return f"{gpus[0].name}, PyTorch {torch.__version__}"
 
 
 def _measure(card: Card, device: LatencyDevice) -> float:
@@ -47,7 +48,8 @@ def _measure(card: Card, device: LatencyDevice) -> float:
     update_bn([images], network)  # or values would dwindle to denormals, which are slow
     fused, image = network.fused(), images[:1]
     if device == "gpu":
-        model, image = Decoded(fused.cuda()).requires_grad_(False), image.cuda()
+        model = Decoded(fused.to(best_device())).requires_grad_(False)
+        image = image.to(best_device())
         return milliseconds(lambda: [output.cpu() for output in model(image)], _TIMING_S)
     with tempfile.TemporaryDirectory() as scratch:
         save_onnx(graph_of(fused), fused.card, path := Path(scratch, "model.onnx"))

@@ -1,28 +1,37 @@
-"""The exported ONNX model and the original images -> predictions, scores and plots."""
+"""The exported model and the original images -> predictions, scores and plots."""
 
-from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 from yoloforge import console
 from yoloforge.config import input_sides
 from yoloforge.data.records import HELD_OUT
 from yoloforge.data.store import Split
 from yoloforge.deploy.detector import Detector
-from yoloforge.deploy.results import results_in
+from yoloforge.deploy.results import Detect, results_in, score_splits
+from yoloforge.evaluation.batched import coco_results
 from yoloforge.evaluation.scoring import Scored, Scores, score
 from yoloforge.files import read_json, write_json
-from yoloforge.models.card import Card
-from yoloforge.project import Project, Results
-from yoloforge.reporting.tracking import Run, metric_names, tracked
+from yoloforge.models.storage import load_network, read_card
+from yoloforge.project import Project
+from yoloforge.training.devices import best_device
+from yoloforge.training.gpus import find_gpus
 
 
 def run(project: Project) -> None:
-    detector = Detector.load(project.exported_onnx)
-    scored = score_splits(detector, project, HELD_OUT)
+    from yoloforge.reporting.tracking import metric_names, tracked  # which the rest can do without
+
+    scored = score_export(project)
     _write_plots(project, scored["test"])
-    by_side = _score_at_other_sizes(project, detector.card)
+    by_side = _score_at_other_sizes(project)
     write_json(project.resolution_metrics, by_side)
     with tracked(project) as run:
-        _log(run, scored)
+        values: Scores = {}
+        for split, result in scored.items():
+            values |= {f"{split}/{key}": value for key, value in result.scores.items()}
+            for name, safe in metric_names(result.by_class).items():
+                values[f"{split}/class_ap/{safe}"] = result.by_class[name]["ap"]
+        run.log_results(values)
         for side, splits in by_side.items():
             run.log_results({f"{name}/ap_at_{side}_px": s["ap"] for name, s in splits.items()})
         for name, result in scored.items():
@@ -30,7 +39,25 @@ def run(project: Project) -> None:
             if "fixed_labels" in result.scores:
                 run.set_tag(f"{name}_labels", "fixed: not comparable with runs of another hash")
         run.log_files(project.metrics, project.class_metrics)
+    _show(scored, by_side)
 
+
+def score_export(project: Project) -> dict[str, Scored]:
+    """Of the ONNX file, or on a GPU of the safetensors file, which `export` has shown to agree."""
+    if find_gpus().usable:
+        detect = _in_pytorch(project)
+    else:
+        detect = partial(results_in, Detector.load(project.exported_onnx))
+    return score_splits(detect, project, HELD_OUT)
+
+
+def _in_pytorch(project: Project, resolution: int | None = None) -> Detect:
+    network = load_network(project.exported_weights).to(best_device())
+    network.card = replace(network.card, resolution=resolution or network.card.resolution)
+    return partial(coco_results, network)
+
+
+def _show(scored: dict[str, Scored], by_side: dict[int, dict[str, Scores]]) -> None:
     columns = ("ap", "ap50", "ap75", "ar100")
     rows = [(name, *(result.scores[c] for c in columns)) for name, result in scored.items()]
     for name, result in scored.items():
@@ -42,30 +69,15 @@ def run(project: Project) -> None:
     console.table(["split", *map(str.upper, columns)], rows)
 
 
-def score_splits(detector: Detector, results: Results, names: Sequence[str]) -> dict[str, Scored]:
-    scored = {}
-    for name in names:
-        split = Split(results.dataset, name)
-        found = results_in(detector, split)
-        write_json(results.predictions(name), found, indent=None)
-        scored[name] = score(split.coco, found)
-        if fixes := split.coco["info"].get("fixes"):
-            scored[name].scores["fixed_labels"] = fixes
-        if warning := scored[name].warning:
-            console.warn(f"{name}: {warning}")
-    write_json(results.metrics, {name: result.scores for name, result in scored.items()})
-    write_json(results.class_metrics, {name: result.by_class for name, result in scored.items()})
-    return scored
-
-
-def _score_at_other_sizes(project: Project, card: Card) -> dict[int, dict[str, Scores]]:
+def _score_at_other_sizes(project: Project) -> dict[int, dict[str, Scores]]:
     """Those asked for, and the smallest and largest that the model was trained at."""
+    card = read_card(project.exported_weights)
     trained = input_sides(card, read_json(project.run)["params"]["train.augment.multi_scale"])
     sides = {*project.params.evaluate.resolutions, trained[0], trained[-1]} - {card.resolution}
     splits, by_side = [Split(project.dataset, name) for name in HELD_OUT], {}
     for side in sorted(sides):
-        detector = Detector.load(project.exported_weights, resolution=side)
-        by_side[side] = {s.name: score(s.coco, results_in(detector, s)).scores for s in splits}
+        detect = _in_pytorch(project, side)
+        by_side[side] = {s.name: score(s.coco, detect(s)).scores for s in splits}
     return by_side
 
 
@@ -78,12 +90,3 @@ def _write_plots(project: Project, test: Scored) -> None:
     ]
     write_json(project.class_plot, bars, indent=None)
     write_json(project.precision_recall_plot, curves, indent=None)
-
-
-def _log(run: Run, scored: dict[str, Scored]) -> None:
-    values: Scores = {}
-    for split, result in scored.items():
-        values |= {f"{split}/{key}": value for key, value in result.scores.items()}
-        for name, safe in metric_names(result.by_class).items():
-            values[f"{split}/class_ap/{safe}"] = result.by_class[name]["ap"]
-    run.log_results(values)

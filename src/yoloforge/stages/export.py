@@ -1,21 +1,30 @@
 """The trained weights -> the deployable files, each scored on val and timed."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
 from yoloforge import console
 from yoloforge.data.store import Split
-from yoloforge.deploy.detector import Detector
-from yoloforge.deploy.export import export, extent_for, inputs
-from yoloforge.deploy.measuring import MOST_IMAGES, Measurement, measure
-from yoloforge.deploy.runtimes import in_pytorch
+from yoloforge.deploy.export import Files, export, shaped_graph
+from yoloforge.deploy.measuring import (
+    MOST_IMAGES,
+    Measurement,
+    images_for_a_cpu,
+    measure,
+    measure_network,
+)
 from yoloforge.deploy.timing import processor
 from yoloforge.errors import ParamsError
+from yoloforge.evaluation.batched import coco_results
+from yoloforge.evaluation.matching import Matches
+from yoloforge.evaluation.precision import best_confidence
 from yoloforge.files import write_json
 from yoloforge.models.card import Card
-from yoloforge.models.storage import load_network, read_card
+from yoloforge.models.storage import load_network
 from yoloforge.project import Project
-from yoloforge.reporting.tracking import tracked
+from yoloforge.training.devices import best_device
+from yoloforge.training.gpus import find_gpus
 
 FORMAT = 1
 
@@ -25,33 +34,56 @@ Models = dict[str, tuple[Path, Measurement]]
 
 
 def run(project: Project) -> None:
-    params, trained = project.params.export, load_network(project.weights)
+    from yoloforge.reporting.tracking import tracked  # so that `write_exports` needs no MLflow
+
+    card, models = write_exports(project)
+    with tracked(project) as run:
+        run.log_files(project.exported_weights)
+        for name, (file, own) in models.items():
+            values = {"val_ap": own.ap, "bytes": own.bytes, "latency_ms": own.ms}
+            run.log_results({f"export/{name.lower()}/{key}": v for key, v in values.items()})
+            if file.suffix == ".onnx":
+                run.log_model(file, card.confidence, project.params)
+
+
+def write_exports(project: Project) -> tuple[Card, Models]:
+    """With a GPU, only the ONNX file runs on the CPU, on as many images as that has time for."""
+    params, trained, device = project.params.export, load_network(project.weights), best_device()
     train, val = (Split(project.dataset, name) for name in ("train", "val"))
     if params.int8 and not val.has_objects:
         raise ParamsError("export.int8: is checked on the val split, which has no boxes; add some")
-    if params.rectangle:
-        trained.card = replace(trained.card, extent=extent_for(trained.card, train))
-    unfused = measure(project.weights, val, Detector(in_pytorch(trained), trained.card))
-    if unfused.best_confidence:
-        trained.card = replace(trained.card, confidence=unfused.best_confidence)
+    for earlier in project.export_files:  # DVC leaves the folder alone, for the user's own files
+        earlier.unlink(missing_ok=True)
+    graph = shaped_graph(trained, train, params)
 
-    samples = list(inputs(train.some_images(_DRIFT_IMAGES), trained.card))
-    graph = export(trained, samples, project.exported_weights, project.exported_onnx, params)
-    card = read_card(project.exported_weights)
+    spread = val.spread(MOST_IMAGES)
+    results = coco_results(trained.to(device), val, spread)
+    confidence = best_confidence(Matches.of(val.part(spread), results))
+    trained.card = replace(trained.card, confidence=confidence or trained.card.confidence)
+    files = Files(project.exported_weights, project.exported_onnx, project.exported_dynamic)
+    export(trained.cpu(), graph, list(train.some_images(_DRIFT_IMAGES)), files, nms=params.nms)
+
+    if find_gpus().usable and not params.int8:  # whose small loss takes many images to tell
+        spread = spread[:: math.ceil(len(spread) / images_for_a_cpu(trained.card)) or 1]
+    fused = load_network(files.weights)
+    fused_results = coco_results(fused.to(device), val, spread)
     models = {
-        "unfused": (project.weights, unfused),
-        "fused": (project.exported_weights, measure(project.exported_weights, val)),
-        "ONNX": (project.exported_onnx, as_onnx := measure(project.exported_onnx, val)),
+        "unfused": (
+            project.weights,
+            measure_network(project.weights, trained, val, spread, results),
+        ),
+        "fused": (files.weights, measure_network(files.weights, fused, val, spread, fused_results)),
+        "ONNX": (files.onnx, as_onnx := measure(files.onnx, val, spread)),
     }
     if params.int8:
         from yoloforge.deploy.quantising import export_int8  # which takes a second to load
 
         file = project.exported_int8
-        models["INT8"] = file, export_int8(graph, card, as_onnx, train, val, file, params)
+        models["INT8"] = file, export_int8(graph, fused.card, as_onnx, train, val, file, params)
 
-    _write(project, card, models, min(len(val), MOST_IMAGES))
-    _log(project, card, models)
-    _show(card, models, is_tuned=bool(unfused.best_confidence))
+    _write(project, fused.card, models, len(spread))
+    _show(fused.card, models, len(spread), is_tuned=bool(confidence))
+    return fused.card, models
 
 
 def _write(project: Project, card: Card, models: Models, images: int) -> None:
@@ -66,22 +98,13 @@ def _write(project: Project, card: Card, models: Models, images: int) -> None:
     write_json(project.export_latency, {"format": FORMAT, "on": processor(), "ms": times})
 
 
-def _log(project: Project, card: Card, models: Models) -> None:
-    with tracked(project) as run:
-        run.log_files(project.exported_weights)
-        for name, (file, own) in models.items():
-            values = {"val_ap": own.ap, "bytes": own.bytes, "latency_ms": own.ms}
-            run.log_results({f"export/{name.lower()}/{key}": v for key, v in values.items()})
-            if file.suffix == ".onnx":
-                run.log_model(file, card.confidence, project.params)
-
-
-def _show(card: Card, models: Models, *, is_tuned: bool) -> None:
+def _show(card: Card, models: Models, images: int, *, is_tuned: bool) -> None:
     rows = [
         (name, own.ap, f"{own.bytes / 1e6:.2f}", f"{own.ms:.2f}", file)
         for name, (file, own) in models.items()
     ]
-    console.table(["model", "val AP", "MB", "ms an image", "file"], rows)
+    console.table(["model", f"AP on {images:,} val images", "MB", "ms an image", "file"], rows)
     why = "which has the best F1 on val" if is_tuned else "as val has no hits to choose it by"
-    console.say("The input is {} by {} px.".format(*card.input_size))
+    others = "" if card.is_square else " An image of another shape gets an input of its own."
+    console.say("The input is {} by {} px.".format(*card.input_size) + others)
     console.say(f"The default confidence is {card.confidence}, {why}.")

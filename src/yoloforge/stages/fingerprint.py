@@ -6,8 +6,8 @@ from pathlib import Path
 from yoloforge import console
 from yoloforge.files import file_digest, write_json
 from yoloforge.fingerprints import (
+    SourceAwayError,
     data_fingerprint,
-    data_is_away,
     pretrain_fingerprint,
     refuse_output_as_weights,
     weights_fingerprint,
@@ -15,6 +15,7 @@ from yoloforge.fingerprints import (
 from yoloforge.imports import code_fingerprint
 from yoloforge.project import Project
 from yoloforge.reporting.outbox import Outbox
+from yoloforge.strays import refuse_to_delete_strays
 
 STAGES = (
     "start",
@@ -34,10 +35,16 @@ def run(project: Project) -> None:
     params = project.params
     data, model, pretrain = params.data, params.model, params.pretrain
     refuse_output_as_weights(model, project.build)
+    refuse_to_delete_strays(project)
+    try:
+        write_json(project.fingerprint("data"), data_fingerprint(data, project.cache))
+    except SourceAwayError:
+        if not project.fingerprint("data").exists():
+            raise
+    of_pretrain = partial(pretrain_fingerprint, pretrain, project.cache)
     for name, is_away, fingerprint in (
-        ("data", data_is_away(data), partial(data_fingerprint, data)),
         ("weights", _is_away(model.weights), partial(weights_fingerprint, model)),
-        ("pretrain_data", _is_away(pretrain.source), partial(pretrain_fingerprint, pretrain)),
+        ("pretrain_data", _is_away(pretrain.source), of_pretrain),
     ):
         # A clone may have pulled what was made from a source that it lacks.
         if not (is_away and project.fingerprint(name).exists()):
@@ -55,7 +62,7 @@ def run(project: Project) -> None:
     if Outbox(project).waiting():
         from yoloforge.reporting.tracking import Courier  # which takes seconds to load
 
-        if Courier(project).deliver():
+        if Courier(project).deliver() and not Outbox(project).waiting():
             console.say("MLflow now has the record that was waiting for it.")
 
 

@@ -85,6 +85,7 @@ def _log_earlier_stages(project: Project, run: Run) -> None:
 
 def _train(job: Job, cluster: ClusterParams, run: Run) -> Checkpoint:
     checkpoint, note, progress = job.checkpoints.latest(), "", None
+    went_without: list[str] = []
     if checkpoint.has_reached(job.params.epochs, job.params):
         console.say("This model was trained before, and is taken from the cache.")
     else:
@@ -94,6 +95,10 @@ def _train(job: Job, cluster: ClusterParams, run: Run) -> Checkpoint:
                 if (checkpoint := place.collect(job)).steps:
                     console.say(f"Resuming after step {checkpoint.steps:,}.")
                 for progress in train_on_workers(job, place):
+                    for warning in sorted({*progress.went_without} - {*went_without}):
+                        went_without.append(warning)
+                        console.warn(warning)
+                        run.set_tag("went_without", "; ".join(went_without))
                     if epoch := progress.epoch:
                         run.log_curves([asdict(epoch)])
                         note = note if epoch.val_ap is None else _scores(epoch)

@@ -25,7 +25,12 @@ from yoloforge.models.storage import Weights
 from yoloforge.project import Project
 from yoloforge.training.crops import from_boxes, from_folders
 from yoloforge.training.decoded import as_input
-from yoloforge.training.devices import best_device, prepare
+from yoloforge.training.devices import (
+    announced_gpus,
+    best_device,
+    deterministic_where_possible,
+    prepare,
+)
 from yoloforge.training.optimiser import FlatModel, Muon
 from yoloforge.training.schedule import Schedule
 from yoloforge.training.starting import Start
@@ -116,6 +121,7 @@ class ClassifierJob:
 def _train(job: ClassifierJob) -> tuple[Weights, list[Phase]]:
     card, params, seed, start = job.card, job.params, job.seed, job.start
     pictures = from_folders(Path(params.source)) if params.source else from_boxes(job.train, seed)
+    announced_gpus()
     prepare(device := best_device(), deterministic=True)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
@@ -126,6 +132,12 @@ def _train(job: ClassifierJob) -> tuple[Weights, list[Phase]]:
     factors = dict.fromkeys(loaded, job.start_lr_factor)
     optimiser = Muon(FlatModel(model), TrainParams(weight_decay=job.weight_decay), factors)
 
+    def backward(images: Tensor, classes: Tensor) -> None:
+        optimiser.gradient.zero_()
+        wanted = F.one_hot(classes, pictures.class_count)  # repeatable on CUDA
+        F.cross_entropy(model(images), wanted.float()).backward()
+
+    find_gradient = deterministic_where_possible(backward, console.warn)
     rng, phases = np.random.default_rng(seed), []
     is_held_out = rng.permutation(len(pictures.groups)) % _HELD_OUT_SHARE == _HELD_OUT_SHARE - 1
     is_held_out = is_held_out.repeat([len(group.classes) for group in pictures.groups])
@@ -140,10 +152,7 @@ def _train(job: ClassifierJob) -> tuple[Weights, list[Phase]]:
             schedule.set_norm_momentum(model.train())
             for step, rows in enumerate(console.track(batches, title, len(batches))):
                 images, classes = data[rows]
-                optimiser.gradient.zero_()
-                logits = model(_augment(images, job.flip, rng))
-                wanted = F.one_hot(classes, pictures.class_count)  # repeatable on CUDA
-                F.cross_entropy(logits, wanted.float()).backward()
+                find_gradient(_augment(images, job.flip, rng), classes)
                 if not optimiser.gradient.isfinite().all():
                     raise ModelError("pretraining diverged; lower pretrain.lr")
                 optimiser.step(schedule.rates(step)[0], apply=torch.tensor(True, device=device))

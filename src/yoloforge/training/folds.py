@@ -6,10 +6,10 @@ from typing import Any
 
 from yoloforge.config import Params
 from yoloforge.errors import ModelError, ParamsError
+from yoloforge.evaluation.batched import coco_results
 from yoloforge.training.devices import best_device
 from yoloforge.training.job import Job
 from yoloforge.training.job_maker import JobMaker
-from yoloforge.training.validation import coco_results
 
 
 def jobs(maker: JobMaker, params: Params, count: int) -> list[Job]:
@@ -34,6 +34,6 @@ def detections(trained: Sequence[Job], failures: Mapping[str, str]) -> list[dict
         result
         for job in trained
         for result in coco_results(
-            job.best_network().to(best_device()), job.split("train"), job.cache, job.left_out
+            job.best_network().fused().to(best_device()), job.split("train"), job.left_out
         )
     ]

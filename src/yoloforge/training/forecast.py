@@ -3,13 +3,13 @@
 import statistics
 import time
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-import joblib
 import numpy as np
 import torch
 
-from yoloforge.config import Params, TrainParams, fitted
-from yoloforge.data.audit import Audit
+from yoloforge import console
+from yoloforge.config import Design, Params, TrainParams, fitted
 from yoloforge.errors import ParamsError
 from yoloforge.models.card import Card
 from yoloforge.models.families import FAMILIES, rescaled
@@ -21,6 +21,9 @@ from yoloforge.training.pool import Pool
 from yoloforge.training.sampling import Sampler
 from yoloforge.training.schedule import Schedule
 from yoloforge.training.step import Step
+
+if TYPE_CHECKING:
+    from yoloforge.data.audit import Audit
 
 _START_UP_S, _PREPARING_S = 33, 0.007
 """For DVC, Ray and the stages before training; and for auditing and decoding each image."""
@@ -41,9 +44,15 @@ class Workload:
     val_images: int
 
     @classmethod
-    def of(cls, dataset: Audit) -> "Workload":
+    def of(cls, dataset: "Audit") -> "Workload":
         counts = [len(image.labels) for image in dataset.splits["train"]]
         return cls(counts, len(dataset.classes), len(dataset.splits["val"]))
+
+    def card(self, model: Design) -> Card:
+        """That model for these classes, with its stock anchors."""
+        family = FAMILIES[model.name]
+        anchors = rescaled(family.anchors, family.resolution, model.resolution)
+        return Card.of(model, ("",) * self.classes, anchors)
 
     def sampler(self, params: Params) -> Sampler:
         return Sampler.of(params.train, params.model, len(self.box_counts), params.seed)
@@ -58,17 +67,18 @@ class Pace:
     work: Workload
 
     @classmethod
-    def measure(cls, params: Params, work: Workload) -> "Pace":
-        """At two sizes. A model too slow to time at its own is timed at smaller ones."""
+    def measure(cls, params: Params, work: Workload, cores: float) -> "Pace":
+        """Times one worker, which has so many cores, at two sizes.
+
+        A model too slow to time at its own size is timed at smaller ones.
+        """
         model, device, threads = params.model, devices.best_device(), torch.get_num_threads()
-        family, share = FAMILIES[model.name], params.train.batch // params.train.workers
-        anchors = rescaled(family.anchors, family.resolution, model.resolution)
-        card = Card.of(model, ("",) * work.classes, anchors)
-        workers, cores = params.train.workers, joblib.cpu_count()
+        workers, card = params.train.workers, work.card(model)
+        share = params.train.batch // workers
         has_graphs = params.train.speed.cuda_graphs and workers == 1
         speed = replace(params.train.speed, compile=False, cuda_graphs=has_graphs)
         alone = replace(params.train, batch=max(2, share), workers=1, freeze=(), speed=speed)
-        torch.set_num_threads(max(1, cores // workers))
+        torch.set_num_threads(max(1, int(cores)))
         try:
             timer = _Timer(card, alone, work.box_counts, device)
             small = fitted(min(128, model.resolution / 2), model.name)
@@ -78,12 +88,13 @@ class Pace:
             at_large = timer.seconds(large)
         except torch.OutOfMemoryError:
             raise ParamsError(
-                f"train.batch: {share} images at {model.resolution} px do not fit the GPU; lower it"
+                f"train.batch: {share} images at {model.resolution} px do not fit in the GPU's "
+                "free memory; lower it, or raise train.accumulate"
             ) from None
         finally:
             torch.set_num_threads(threads)
         slope = max(0, at_large - at_small) / (large**2 - small**2)
-        factor = _TOGETHER * max(1, workers / cores) if workers > 1 else 1
+        factor = _TOGETHER * max(1, 1 / cores) if workers > 1 else 1
         return cls(factor * max(0, at_large - slope * large**2), factor * slope, work)
 
     def seconds(self, params: Params) -> float:
@@ -107,7 +118,7 @@ class _Timer:
         pool.batches[0].random_()
         pool.batches[1:] = pool.batches[0]
         self._step = Step(Network(card), pool, params, schedule)
-        self._take = replayed_where_possible(self._step, params, device)
+        self._take = replayed_where_possible(self._step, params, device, console.warn)
         self._draw = Sampler.of(params, card, len(box_counts), seed=0).draw(0).to(device)
         self._rates = schedule.rates(50).to(device)
         self._untimed = WARM_UP_STEPS + 1 if device.type == "cuda" else 1

@@ -1,5 +1,6 @@
 """Replays the step as a CUDA graph, which launches its thousands of kernels in one call."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from yoloforge.config import TrainParams
+from yoloforge.training.devices import Tell, deterministic_where_possible
 from yoloforge.training.sampling import Draw
 
 WARM_UP_STEPS = 2
@@ -16,47 +18,98 @@ StepFunction = Callable[[Draw, Tensor, int], None]
 
 
 def replayed_where_possible(
-    step: StepFunction, params: TrainParams, device: torch.device
+    step: StepFunction, params: TrainParams, device: torch.device, tell: Tell
 ) -> StepFunction:
+    """The step, as `train.speed` asks as far as the network allows. `tell` hears of the rest."""
+    step = deterministic_where_possible(step, tell)
     is_possible = device.type == "cuda" and params.workers == 1
-    return Replayed(step) if is_possible and params.speed.cuda_graphs else step
+    return Replayed(step, tell) if is_possible and params.speed.cuda_graphs else step
 
 
 class Replayed:
     """Does what `step` does, with one graph for each input size.
 
     The step keeps its state in tensors that it writes in place, and returns nothing. So no graph
-    leaves anything in their shared memory, and they can be replayed in any order. That memory's
-    blocks cannot grow, so a size larger than any before it drops the graphs, to be captured anew.
+    leaves anything in their shared pool of memory, and they can be replayed in any order.
+
+    That pool serves only captures, and its blocks cannot grow. So the graphs are dropped before a
+    warm-up, and before a capture larger than theirs, and memory stays that of the largest size.
     """
 
-    def __init__(self, step: StepFunction) -> None:
-        self._step, self._stream = step, torch.cuda.Stream()
-        self._memory = torch.cuda.graph_pool_handle()
+    def __init__(self, step: StepFunction, tell: Tell) -> None:
+        self._step, self._tell = step, tell
+        self._stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
         self._inputs: list[Tensor] = []
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self._calls: Counter[int] = Counter()
+        self._can_capture = True
 
     def __call__(self, draw: Draw, rates: Tensor, side: int) -> None:
         self._inputs = self._inputs or [torch.empty_like(tensor) for tensor in (rates, *draw)]
         for fixed, new in zip(self._inputs, (rates, *draw), strict=True):
             fixed.copy_(new)
-        arguments = Draw(*self._inputs[1:]), self._inputs[0], side
-
-        if side > max(self._calls, default=side):
-            torch.cuda.synchronize()
-            self._graphs, self._memory = {}, torch.cuda.graph_pool_handle()
-            torch.cuda.empty_cache()
         self._calls[side] += 1
-        if self._calls[side] <= WARM_UP_STEPS:  # real steps, on the stream that is to be captured
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                self._step(*arguments)
-            torch.cuda.current_stream().wait_stream(self._stream)
+        if self._can_capture and self._calls[side] <= WARM_UP_STEPS:
+            self._warm_up(side)
             return
-        if side not in self._graphs:
-            graph = self._graphs[side] = torch.cuda.CUDAGraph()
-            # The feed's threads pin memory meanwhile, which the default mode would forbid.
-            with torch.cuda.graph(graph, self._memory, self._stream, "thread_local"):
-                self._step(*arguments)
-        self._graphs[side].replay()
+        if self._can_capture and side not in self._graphs:
+            self._capture(side)
+        if self._can_capture:
+            self._graphs[side].replay()
+        else:
+            self._take(side)
+
+    def _take(self, side: int) -> None:
+        self._step(Draw(*self._inputs[1:]), self._inputs[0], side)
+
+    def _warm_up(self, side: int) -> None:
+        """A real step, on the stream that is to be captured. The last must not wait for the host.
+
+        A capture would find that out too, but may leave the allocator in disorder when it fails.
+        """
+        self._drop_graphs()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            if self._calls[side] < WARM_UP_STEPS:
+                self._take(side)
+            elif _waits_for_the_host(lambda: self._take(side)):
+                self._give_up("the network passes values between the GPU and the host")
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+    def _capture(self, side: int) -> None:
+        """Records the step, which does not take it."""
+        if side > max(self._graphs, default=side):
+            self._drop_graphs()
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # The feed's threads pin memory meanwhile, which the default mode would forbid. The
+            # outer block puts the stream back, which a capture that fails does not.
+            with (
+                torch.cuda.stream(self._stream),
+                torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),
+            ):
+                self._take(side)
+        except RuntimeError as error:
+            self._give_up(str(error).partition("\n")[0].partition(". ")[0])
+        else:
+            self._graphs[side] = graph
+
+    def _give_up(self, reason: str) -> None:
+        self._can_capture, self._graphs = False, {}
+        self._tell(f"training goes without CUDA graphs, and so more slowly: {reason}")
+
+    def _drop_graphs(self) -> None:
+        torch.cuda.synchronize()
+        self._graphs, self._pool = {}, torch.cuda.graph_pool_handle()
+        torch.cuda.empty_cache()
+
+
+def _waits_for_the_host(work: Callable[[], None]) -> bool:
+    with warnings.catch_warnings(record=True, action="always") as heard:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return any("called a synchronizing CUDA operation" in str(each.message) for each in heard)

@@ -32,6 +32,8 @@ class Progress:
     """Of that time, for images to be read."""
     epoch: Epoch | None = None
     """Set on the step that ends an epoch."""
+    went_without: tuple[str, ...] = ()
+    """What of `train.speed` this step has found that the network cannot have, and why."""
 
 
 def train(
@@ -50,7 +52,8 @@ def train(
     network, loaded = job.first_network()
     feed = Feed(job.decoded("train"), sampler, rank, device)
     step = Step(network, feed.pool, params, schedule, loaded.whole)
-    take_step = replayed_where_possible(step, params, device)
+    went_without: list[str] = []
+    take_step = replayed_where_possible(step, params, device, went_without.append)
     validate = Validator(job.split("val"), job.card.resolution, job.cache, params.workers)
 
     shared = [shelf.latest() if rank == 0 else Checkpoint()]
@@ -91,7 +94,9 @@ def train(
             save_at = saving_since + max(job.checkpoint_seconds, cost_s / _SAVING_SHARE)
         if rank == 0:
             elapsed_s = time.monotonic() - began
-            yield Progress(checkpoint.steps, first_step, elapsed_s, feed.waited_s, epoch)
+            news = tuple(went_without)
+            yield Progress(checkpoint.steps, first_step, elapsed_s, feed.waited_s, epoch, news)
+        went_without.clear()
 
 
 def _end_epoch(job: Job, number: int, step: Step, validate: Validator) -> Epoch:

@@ -1,4 +1,4 @@
-"""Settings that suit a dataset, weights and this machine, for `yoloforge init` to write down.
+"""Settings that suit a dataset, weights and the hardware, for `yoloforge init` to write down.
 
 They follow from counts and from what the hardware is, never from a timing, so two projects made
 alike on one machine are the same. Only a number of minutes to fill brings in the clock.
@@ -9,24 +9,23 @@ import math
 import statistics
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
-import joblib
-import torch
-
-from yoloforge.config import ModelParams, Params, fitted
+from yoloforge.config import ModelParams, Params, TrainParams, fitted
 from yoloforge.data.records import Checked
 from yoloforge.models.card import Card
 from yoloforge.pretrained.agreement import fixed_settings
-from yoloforge.training.devices import best_device, has_bfloat16
+from yoloforge.training import batching
+from yoloforge.training.devices import Hardware
 from yoloforge.training.forecast import Pace, Workload
+from yoloforge.training.memory import Footprint
 
 BACKBONE = "mobilenetv4_conv_small.e2400_r224_in1k"
 
 _TYPICAL_BOX_PX = 32
 """The side that the median box should have in the input: four cells at stride 8."""
 _FEWEST_EPOCHS, _MOST_EPOCHS = 12, 300
-_LEAST_SHARE, _MOST_CPU_WORKERS = 4, 4
 _VALIDATION_SHARE = 1 / 20
 """Of the images that pass through the network."""
 _STEPS_WORTH_COMPILING = 100_000
@@ -53,6 +52,19 @@ _ON_CPUS = {  # by the least number of core-minutes that suit each
 _USUAL_MINUTES = 10
 
 
+def usual_model(*, on_gpu: bool) -> ModelParams:
+    """What `for_data` chooses by default for small objects, on a GPU or on two cores."""
+    scale = _over_weights(_ON_A_GPU if on_gpu else _ON_CPUS[10])
+    return ModelParams(
+        backbone=BACKBONE, depth=scale.depth, width=scale.width, resolution=scale.most_side
+    )
+
+
+def _over_weights(scale: _Scale) -> _Scale:
+    """Pretrained weights need fewer steps, each of which costs more."""
+    return replace(scale, width=max(scale.width, 0.5), steps=scale.steps // 2)
+
+
 def for_weights(source: Card) -> dict[str, Any]:
     """The architecture that they fix, which leaves the search only the resolution."""
     fixed = fixed_settings(source) | {"anchor_free": source.anchor_free}
@@ -75,35 +87,45 @@ def for_demo(params: Params) -> dict[str, Any]:
 
 
 def for_data(
-    train: list[Checked], params: Params, given: Collection[str], minutes: float | None
+    train: list[Checked],
+    params: Params,
+    given: Collection[str],
+    minutes: float | None,
+    hardware: Hardware,
 ) -> dict[str, Any]:
     """By dotted name. The settings named in `given` are the user's, and the rest follow."""
-    model, device, cores = params.model, best_device(), joblib.cpu_count()
-    core_minutes = cores * (minutes or _USUAL_MINUTES)
+    model, core_minutes = params.model, hardware.cores * (minutes or _USUAL_MINUTES)
     on_cpus = _ON_CPUS[max(least for least in _ON_CPUS if least <= core_minutes)]
-    scale = _ON_A_GPU if device.type == "cuda" else on_cpus
+    scale = _ON_A_GPU if hardware.gpus else on_cpus
     picks_backbone = not {"model.name", "model.backbone", "model.weights"} & set(given)
     backbone = BACKBONE if picks_backbone else model.backbone
-    if backbone or model.weights:  # which need fewer steps, each of them dearer
-        scale = replace(scale, width=max(scale.width, 0.5), steps=scale.steps // 2)
+    if backbone or model.weights:
+        scale = _over_weights(scale)
 
-    width = model.width if "model.width" in given else scale.width
-    side = model.resolution if "model.resolution" in given else _side(train, scale)
-    workers, batch = _workers_and_batch(params, given, device, cores)
-    epochs = round(scale.steps / max(1, len(train) // batch))
+    def own(name: str, value: Any) -> Any:
+        return reduce(getattr, name.split("."), params) if name in given else value
+
+    model = replace(
+        model,
+        backbone=backbone,
+        depth=own("model.depth", scale.depth),
+        width=own("model.width", scale.width),
+        resolution=fitted(own("model.resolution", _side(train, scale)), model.name),
+    )
+    is_mixed = own("train.speed.mixed_precision", hardware.has_bfloat16)
+    speed = replace(params.train.speed, mixed_precision=is_mixed and hardware.has_bfloat16)
+    batch = _batching(train, model, replace(params.train, speed=speed), given, hardware)
+    epochs = round(scale.steps / max(1, len(train) // batch["train.batch"]))
+    sides = {fitted(model.resolution + step, model.name) for step in (-64, 0, 64)}
     return {
-        "model.backbone": backbone,
-        "model.depth": scale.depth,
-        "model.width": width,
-        "model.resolution": (resolution := fitted(side, model.name)),
+        **{f"model.{n}": getattr(model, n) for n in ("backbone", "depth", "width", "resolution")},
         "search.trials": 0,
-        "search.width": [width / 2, width, min(width * 2, 8)],
-        "search.resolution": sorted({fitted(resolution + s, model.name) for s in (-64, 0, 64)}),
+        "search.width": [model.width / 2, model.width, min(model.width * 2, 8)],
+        "search.resolution": sorted(sides),
         "search.max_gflops": None,
         "train.epochs": min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS),
-        "train.batch": batch,
-        "train.workers": workers,
-        "train.speed.mixed_precision": has_bfloat16(device),
+        **batch,
+        "train.speed.mixed_precision": is_mixed,
     }
 
 
@@ -117,42 +139,44 @@ def _side(train: list[Checked], scale: _Scale) -> float:
     return min(max(_TYPICAL_BOX_PX / box_side, scale.least_side), scale.most_side, image_side)
 
 
-def _workers_and_batch(
-    params: Params, given: Collection[str], device: torch.device, cores: int
-) -> tuple[int, int]:
-    """On CPUs, small layers gain more from a process for each core than from threads."""
-    if device.type == "cuda":
-        most, share = 1, 32 if torch.cuda.get_device_properties(device).total_memory > 20e9 else 16
-    else:
-        most, share = min(cores, _MOST_CPU_WORKERS), _LEAST_SHARE
-    workers, batch = params.train.workers if "train.workers" in given else most, params.train.batch
-    if "train.batch" not in given:
-        batch = max(share * workers, 2 * _LEAST_SHARE)
-    elif "train.workers" not in given:
-        workers = max(
-            n for n in range(1, most + 1) if n == 1 or (not batch % n and batch >= n * share)
-        )
-    return workers, batch
+def _batching(
+    images: list[Checked],
+    model: ModelParams,
+    train: TrainParams,
+    given: Collection[str],
+    hardware: Hardware,
+) -> dict[str, int]:
+    if not hardware.gpus:
+        return batching.on_cpus(train, given, hardware)
+    names = {label.name for image in images for label in image.labels}
+    work = Workload([len(image.labels) for image in images], len(names), val_images=0)
+    footprint = Footprint.of(work.card(model), train, work.box_counts)
+    memory = min(gpu.memory_bytes for gpu in hardware.gpus)
+    return batching.on_gpus(train, given, memory, partial(footprint.fits, memory_bytes=memory))
 
 
-def for_length(epochs: int, batch: int, work: Workload) -> dict[str, Any]:
-    """What follows from the length of the run. There are four validations at the least."""
+def for_length(epochs: int, batch: int, work: Workload, hardware: Hardware) -> dict[str, Any]:
+    """What follows from the length of the run."""
     images = len(work.box_counts)
-    val_every = min(math.ceil(work.val_images / images / _VALIDATION_SHARE), epochs // 4)
     is_long = epochs * (images // batch) >= _STEPS_WORTH_COMPILING
     return {
         "search.epochs": max(2, epochs // 2),
-        "train.val_every": max(1, val_every),
-        "train.speed.compile": is_long and torch.cuda.is_available(),
+        "train.val_every": _val_every(epochs, work),
+        "train.speed.compile": is_long and bool(hardware.gpus),
     }
+
+
+def _val_every(epochs: int, work: Workload) -> int:
+    """There are four validations at the least."""
+    usual = math.ceil(work.val_images / len(work.box_counts) / _VALIDATION_SHARE)
+    return max(1, min(usual, epochs // 4))
 
 
 def epochs_within(minutes: float, params: Params, pace: Pace) -> int:
     """One at the least. A twentieth of the time is kept for the forecast's error."""
 
     def seconds(epochs: int) -> float:
-        val_every = for_length(epochs, params.train.batch, pace.work)["train.val_every"]
-        train = replace(params.train, epochs=epochs, val_every=val_every)
+        train = replace(params.train, epochs=epochs, val_every=_val_every(epochs, pace.work))
         return pace.seconds(replace(params, train=train))
 
     return max(1, bisect.bisect(range(1, 10**6), 0.95 * 60 * minutes, key=seconds))

@@ -1,24 +1,23 @@
 """Scores a network on the val split while it trains."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import hotcoco
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import distributed
 
-from yoloforge import console
 from yoloforge.data.letterbox import Letterbox
 from yoloforge.data.store import Split
-from yoloforge.evaluation.detections import SCORING_CONFIDENCE, Detections, select
-from yoloforge.models.network import Decoded, Network
-from yoloforge.training.decoded import DecodedSplit, as_input
+from yoloforge.evaluation.batched import detections
+from yoloforge.models.network import Network
+from yoloforge.training.decoded import DecodedSplit
 
-_BATCH = 8
+_IMAGES_IN_TURN = 8
+"""For each worker, so that the batches are the same however many workers there are."""
 
 
 class Validator:
@@ -68,39 +67,12 @@ class Validator:
         )
 
     def _detect(self, network: Network, rank: int) -> Iterator[NDArray[np.float64]]:
-        """For each image of this rank's batches, rows of image, x, y, w, h, score and class."""
-        own = [i for i in range(len(self._split)) if i // _BATCH % self._workers == rank]
-        for index, found in zip(
-            own, _detections(network, self._split, self._decoded, own), strict=True
-        ):
+        """For each of this rank's images, rows of image, x, y, w, h, score and class."""
+        split, decoded = self._split, self._decoded
+        own = (i for i in range(len(split)) if i // _IMAGES_IN_TURN % self._workers == rank)
+        frames = {index: Letterbox.square(split.size(index), decoded.side) for index in own}
+        read = partial(decoded.read, pinned=next(network.parameters()).is_cuda)
+        for index, found in detections(network.fused(), frames, read):
             corners, far_corners = np.hsplit(found.boxes.astype(float), 2)
             images, sizes = np.full(len(found), index), far_corners - corners
             yield np.column_stack([images, corners, sizes, found.scores, found.classes])
-
-
-def coco_results(
-    network: Network, split: Split, cache: Path, indices: Sequence[int]
-) -> list[dict[str, Any]]:
-    """The detections in these images, found in batches on the network's device."""
-    decoded = DecodedSplit.of(split, network.card.resolution, cache)
-    found = _detections(network, split, decoded, indices)
-    tracked = console.track(found, f"Detecting in {split.name}", len(indices))
-    return [
-        result
-        for index, detections in zip(indices, tracked, strict=True)
-        for result in detections.as_coco(split.images[index]["id"], split.class_ids)
-    ]
-
-
-@torch.no_grad()
-def _detections(
-    network: Network, split: Split, decoded: DecodedSplit, indices: Sequence[int]
-) -> Iterator[Detections]:
-    model, device = Decoded(network.fused(), decoded.side), next(network.parameters()).device
-    for first in range(0, len(indices), _BATCH):
-        batch = indices[first : first + _BATCH]
-        outputs = model(as_input(decoded.read(batch).to(device)))
-        all_boxes, all_scores = (output.cpu().numpy() for output in outputs)
-        for index, boxes, scores in zip(batch, all_boxes, all_scores, strict=True):
-            frame = Letterbox.square(split.size(index), decoded.side)
-            yield select(boxes, scores, frame, network.card, SCORING_CONFIDENCE)

@@ -19,7 +19,8 @@ _RELEASED_GAINS = (0.05, 1, 0.5)
 
 def loss_for(card: Card, params: LossParams, side: int | None = None) -> Loss:
     """For inputs of `side`, which is the card's resolution unless given."""
-    grid, assigner = grid_of(card, side), params.assigner_for(card.head)
+    grid = grid_of(card, (side, side) if side else None)
+    assigner = params.assigner_for(card.head)
     given = params.box, params.objectness, params.classes
     usual = _RELEASED_GAINS if params.per_level else _GAINS[card.head]
     box, objectness, classes = (g or own for g, own in zip(given, usual, strict=True))

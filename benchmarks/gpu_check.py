@@ -1,0 +1,196 @@
+"""Tests and times the GPU path, and trains a dataset on it, in under eight minutes.
+
+It needs no Ray, DVC, MLflow or FiftyOne. Without a GPU it makes the checks that a CPU can. Each
+part is a process of its own, so the others go on if it crashes or runs out of time.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import chdir
+from pathlib import Path
+from typing import Any
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+FORMAT = 1
+
+DEADLINES_S = {"machine": 40, "tests": 190, "speed": 280, "training": 470}
+"""From the start. So a part has the time that those before it have left."""
+LEAST_SHARE, LEAST_GAIN = 0.85, 2
+
+Record = Callable[..., None]
+"""Adds its keywords to the part's results, at once."""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a dataset, in any format that yoloforge reads")
+    parser.add_argument("results", type=Path, help="the JSON file to write")
+    parser.add_argument("--part", choices=DEADLINES_S, help="run this one alone, in this process")
+    arguments = parser.parse_args()
+    data, results_file = arguments.data.resolve(), arguments.results.resolve()
+    results_file.parent.mkdir(parents=True, exist_ok=True)
+    if arguments.part:
+        run_part(arguments.part, data, results_file)
+        return
+
+    began, results = time.monotonic(), {}
+    for part, deadline_s in DEADLINES_S.items():
+        print(f"\n== {part}", flush=True)
+        results[part] = in_a_process(part, data, began + deadline_s - time.monotonic())
+        results_file.write_text(json.dumps({"format": FORMAT, **results}, indent=2) + "\n")
+    print()
+    for part, result in results.items():
+        print(f"{part:10}{result['seconds']:4.0f} s  {result.get('failure', 'passed')}")
+    print(f"The results are in {results_file}.")
+    sys.exit(any("failure" in result for result in results.values()))
+
+
+def in_a_process(part: str, data: Path, time_left_s: float) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        file, began = Path(scratch, "results.json"), time.monotonic()
+        command = [sys.executable, __file__, data, file, "--part", part]
+        try:
+            done = subprocess.run(
+                command, timeout=time_left_s, env=os.environ | {"TMPDIR": scratch}
+            )
+            ending = {"failure": f"ended with status {done.returncode}"} if done.returncode else {}
+        except subprocess.TimeoutExpired:
+            ending = {"failure": "ran out of time"}
+        own = json.loads(file.read_text()) if file.exists() else {}
+    return {"seconds": round(time.monotonic() - began, 1)} | ending | own
+
+
+def run_part(part: str, data: Path, file: Path) -> None:
+    sys.path.insert(0, str(REPOSITORY / "src"))
+    sys.modules |= dict.fromkeys(("ray", "dvc", "mlflow", "fiftyone"))  # so that none creeps in
+    results: dict[str, Any] = {}
+
+    def record(**more: Any) -> None:
+        results.update(more)
+        (draft := file.with_suffix(".draft")).write_text(json.dumps(results))
+        draft.replace(file)
+
+    parts = {"machine": machine, "tests": tests, "speed": speed, "training": training}
+    try:
+        parts[part](record, data)
+    except Exception as error:
+        traceback.print_exc()
+        record(failure=f"{type(error).__name__}: {error}".partition("\n")[0])
+        sys.exit(1)
+
+
+def machine(record: Record, _: Path) -> None:
+    import torch
+
+    from yoloforge.training.devices import Hardware, announced_gpus
+
+    gpus, hardware = announced_gpus(), Hardware.here()
+    record(
+        gpus=[gpu._asdict() for gpu in gpus.usable],
+        unusable_gpus=gpus.faults,
+        processor=torch.cpu.get_capabilities()["cpu_name"],
+        cores=hardware.cores,
+        bfloat16=hardware.has_bfloat16,
+        pytorch=torch.__version__,
+    )
+    print(gpus.usable[0].name if gpus.usable else "There is no GPU, so this is the CPU form.")
+
+
+def tests(record: Record, _: Path) -> None:
+    import pytest
+
+    counts, failures = {"passed": 0, "failed": 0, "skipped": 0}, {}
+
+    class Recorder:
+        def pytest_runtest_logreport(self, report: Any) -> None:
+            if report.when == "call" or not report.passed:
+                counts[report.outcome] += 1
+                if report.failed:
+                    failures[report.head_line] = report.longreprtext[-1500:]
+                record(**counts, failures=failures)
+
+    folder = str(REPOSITORY / "tests/gpu")
+    options = ["--confcutdir", folder, "--quiet", "--tb=short", "-k", "not compiled"]
+    if status := pytest.main([folder, *options], [Recorder()]):
+        record(failure=f"{len(failures)} tests failed" if failures else f"pytest: {status!r}")
+
+
+def speed(record: Record, _: Path) -> None:
+    import step
+
+    model, batch = step.MODELS[0]
+    record(model=f"{model.backbone} under {model.name}, {model}", batch=batch)
+    timings = step.timings(model, batch, step.variants())
+    share, gain = timings["default"].share, timings["default"].speed / timings["plain"].speed
+    record(steps={name: timing._asdict() for name, timing in timings.items()})
+    record(share_of_bare_pass=share, times_plain_speed=round(gain, 2))
+    print(f"The step runs at {share:.0%} of a bare pass, and at {gain:.2f} times its plain speed.")
+    if step.ON_GPU:
+        record(meets_targets=share >= LEAST_SHARE and gain >= LEAST_GAIN)
+
+
+def training(record: Record, data: Path) -> None:
+    """`init --minutes`, and then what the stages do, with the loop in place of Ray Train."""
+    from yoloforge import console, scaffold
+    from yoloforge.cli.init import for_dataset
+    from yoloforge.config import DataParams
+    from yoloforge.data.audit import audit
+    from yoloforge.models.storage import save_network
+    from yoloforge.pretrained.hub import DownloadError, download_backbone
+    from yoloforge.project import Project
+    from yoloforge.stages import anchors, evaluate, export, ingest, start
+    from yoloforge.training import suggest
+    from yoloforge.training.devices import best_device
+    from yoloforge.training.job_maker import JobMaker
+    from yoloforge.training.loop import train
+
+    device, given = best_device(), {"data.source": str(data), "train.workers": 1}
+    dataset = audit(DataParams(source=str(data)))
+    try:
+        download_backbone(suggest.BACKBONE)
+    except DownloadError:
+        console.warn("the backbone cannot be downloaded, so this trains from scratch")
+        given["model.backbone"] = None
+    minutes = 2 if device.type == "cuda" else 1.3
+    settings, _ = for_dataset(dataset, given, minutes, paper=False, source=None)
+    record(dataset=data.name, settings={k: v for k, v in settings.items() if k != "data.source"})
+
+    def timed(name: str, work: Callable[[], Any]) -> Any:
+        began, result = time.monotonic(), work()
+        record(**{f"{name}_s": round(time.monotonic() - began, 1)})
+        return result
+
+    def fit() -> None:
+        job, went_without = JobMaker(project, code="").job(project.params), []
+        for progress in console.track(train(job, device), "Training step", job.sampler.steps):
+            went_without += progress.went_without
+        speed = progress.steps_done * job.params.batch / progress.elapsed_s
+        record(images_per_second=round(speed), went_without=went_without)
+        record(waiting_share=round(progress.waited_s / progress.elapsed_s, 3))
+        save_network(job.best_network(), project.weights)
+
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        Path("params.yaml").write_text(scaffold.params_with(settings)[0])
+        project = Project()
+        for stage in (start, ingest, anchors):
+            stage.run(project)
+        timed("train", fit)
+        _, models = timed("export", lambda: export.write_exports(project))
+        record(exports_ap={name: own.ap for name, (_, own) in models.items()})
+        scored = timed("evaluate", lambda: evaluate.score_export(project))
+    scores = {name: {k: own.scores[k] for k in ("ap", "ap50")} for name, own in scored.items()}
+    record(**scores)
+    console.table(["split", "AP", "AP50"], [(name, *own.values()) for name, own in scores.items()])
+    if not scores["val"]["ap50"]:
+        record(failure="the model has learnt nothing")
+
+
+if __name__ == "__main__":
+    main()

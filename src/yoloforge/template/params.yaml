@@ -1,0 +1,113 @@
+# Every setting of the pipeline. After a change, `dvc repro` reruns only what depends on it.
+seed: 0
+
+data:
+  source: data/demo.yaml  # a dataset's folder or zip archive, or its label file
+  images: null            # the images' folder, if they are not with the labels
+  format: null            # coco, yolo, voc, cvat, labelme, label-studio or csv; null recognises it
+  classes: null           # to rename, merge or leave out, as in {puppy: dog, pram: null}; "*" is all others
+  group: null             # images that this matches alike stay in one split, as with '^(clip\d+)_'
+
+model:
+  name: yolov7-tiny       # or yolov7, yolov7-x, -w6, -e6, -d6, -e6e, or yolov2
+  weights: null           # a file to start from: our own, YOLOv7's .pt or YOLOv2's .weights
+  backbone: null          # a pretrained timm model, in place of the model's own backbone
+  depth: 1.0              # depth, width and compound are factors: 1 is the published model
+  width: 0.25
+  compound: 1.0           # depth, with the widths between blocks following it
+  resolution: 160         # the input's longer side: a multiple of 32 px, or of 64 for -w6 and up
+  aux: false              # auxiliary heads, which only training pays for
+  partial_aux: true       # with E-ELAN, they read one of its two groups
+  anchor_free: false
+  e_elan: null            # for this and the next two, null is as published
+  implicit: null
+  rep_conv: null          # nowhere, heads or everywhere
+
+anchors:
+  method: null            # stock, k-means or refined; null refines, unless model.weights has its own
+  generations: 1000       # of genetic refinement
+
+search:
+  trials: 8               # the first is `model` as it stands; 0 switches search off
+  epochs: 6               # for the trials that reach the last round
+  depth: [0.5, 1.0]
+  width: [0.125, 0.25, 0.375]
+  resolution: [128, 160]
+  compound_steps: []      # in place of those three lists: scales all three together, as in [-2, -1, 1]
+  others: null            # as in {train.lr: {from: 0.004, to: 0.03}, model.aux: [false, true]}
+  max_gflops: 0.1         # this and the next two are budgets for the exported model; null for none
+  max_parameters: null
+  max_latency_ms: null    # for one image, measured on this machine
+  latency_on: cpu         # or gpu
+  trials_per_gpu: 1
+
+pretrain:
+  epochs: 0               # of training the backbone as a classifier; 0 switches that off
+  source: null            # a folder of images for each class; null crops the training boxes
+  resolution: 64
+  high_resolution_epochs: 1  # which follow, at twice the resolution
+  batch: 32
+  lr: 0.008
+
+train:
+  epochs: 20
+  batch: 16               # over all workers
+  workers: 1              # processes that share each batch, with a GPU each if there are any
+  accumulate: 1           # passes in which each worker takes its share, to need less memory
+  sync_norm: false        # batch norm over all workers' images, in place of each one's own
+  val_every: 4            # epochs
+  patience: null          # stop after so many epochs without a better val AP; null never stops
+  optimiser: muon         # or sgd
+  lr: 0.016
+  momentum: 0.9
+  schedule: linear        # or that of a paper: yolov7 or yolov2
+  final_lr_factor: 0.0
+  weight_decay: 0.08
+  pretrained_lr_factor: 0.0625  # what model.weights or model.backbone brings learns this much slower
+  freeze: []              # parts that keep their weights, as in [backbone]
+  augment:
+    mosaic: 1.0           # mosaic, mixup and flip are probabilities
+    mixup: 0.0
+    flip: 0.5             # left to right; use 0 if left and right are different classes
+    zoom: 0.25            # this and the next four are the most by which a sample changes
+    shift: 0.1
+    hue: 0.015
+    saturation: 0.25
+    brightness: 0.2
+    multi_scale: 0.0      # every ten steps, a new input size within this share of the resolution
+    first_size: 0.6       # the input starts at this share of the resolution, and rises to it
+    plain_ending: 0.3     # the last share of the run has no mosaic, mixup or zoom
+    max_boxes: null       # in one sample; null sizes it from the data
+  loss:
+    assigner: null        # null is the head's own. With anchors: simota, simota-shared, static or
+                          # best-anchor. Anchor-free: task-aligned, fcos or atss
+    per_level: false      # true averages each level apart, as the YOLOv7 release does
+    box: null             # for these three gains too, null is the head's own
+    objectness: null
+    classes: null
+    aux: 0.25
+    label_smoothing: 0.0
+  speed:
+    mixed_precision: false  # bfloat16 in the layers, where the device has it
+    compile: false        # torch.compile, which takes minutes to start
+    cuda_graphs: true     # with one worker on a GPU
+    deterministic: true   # false lets a GPU use kernels that do not repeat to the bit
+
+export:
+  opset: 18
+  rectangle: true         # the input has the proportions that the training images share
+  nms: false              # true gives the ONNX files one more output, of finished detections
+  int8: false             # true also writes model.int8.onnx
+  int8_max_loss: 0.01     # of val AP, past which the stage fails
+
+evaluate:
+  resolutions: []         # further input sizes to score the model at
+
+inspect:
+  confidence: null        # fainter detections get no verdict; null is the best F1 on val
+  folds: 0                # 3 also finds suspect labels in train, by training three more models
+
+cluster:                  # changing these reruns nothing
+  address: null           # the head of a Ray cluster, as in 10.0.0.1:6379; null is this machine alone
+  storage: null           # with it: a folder that all nodes see, or s3://bucket/folder
+  checkpoint_seconds: 30  # or more, where saving would take over 5% of the time

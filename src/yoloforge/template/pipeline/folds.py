@@ -1,0 +1,3 @@
+from yoloforge.stages.runner import run_stage
+
+run_stage("folds")

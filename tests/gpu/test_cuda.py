@@ -1,0 +1,187 @@
+"""What `make gpu-check` tests. Without a GPU it runs on the CPU, with simulated graphs.
+
+It needs neither the tests' shared builders nor the libraries that those import.
+"""
+
+import gc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from simulated_cuda import SimulatedCuda
+
+from yoloforge.config import (
+    ASSIGNERS_OF,
+    AugmentParams,
+    Design,
+    LossParams,
+    SpeedParams,
+    TrainParams,
+)
+from yoloforge.data.letterbox import Letterbox
+from yoloforge.evaluation.batched import select_on_device
+from yoloforge.evaluation.detections import SCORING_CONFIDENCE, select
+from yoloforge.models.network import Network
+from yoloforge.training import devices, suggest
+from yoloforge.training.decoded import DecodedSplit, Labels
+from yoloforge.training.forecast import Workload
+from yoloforge.training.graphs import Replayed, replayed_where_possible
+from yoloforge.training.memory import Footprint
+from yoloforge.training.optimiser import orthogonalise
+from yoloforge.training.pool import Feed
+from yoloforge.training.sampling import Sampler
+from yoloforge.training.schedule import Schedule
+from yoloforge.training.step import Step
+
+DEVICE, CPU = devices.best_device(), torch.device("cpu")
+ON_GPU = DEVICE.type == "cuda"
+needs_a_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+WORK = Workload([0, 1, 3, 9] * 10, classes=3, val_images=0)
+SMALL = Design(width=0.125, depth=0.5, resolution=128, aux=True)
+HEADS = {"yolov7": {}, "yolov2": {"name": "yolov2"}, "anchor-free": {"anchor_free": True}}
+OF_INIT = replace(suggest.usual_model(on_gpu=ON_GPU), resolution=128)
+SIDES = [64, 64, 64, 96, 96, 96, 64, 96]  # each graph comes back after the other has run
+
+
+@pytest.fixture(autouse=True)
+def graphs(monkeypatch):
+    return None if ON_GPU else SimulatedCuda(monkeypatch)
+
+
+@pytest.fixture
+def split(tmp_path):
+    (tmp_path / "pixels").write_bytes(np.random.default_rng(0).bytes(40 * 128 * 128 * 3))
+    return DecodedSplit(None, 128, Labels.made_up(WORK.box_counts, 3, 128), tmp_path / "pixels")
+
+
+def settings(assigner=None, batch=4, **speed):
+    loss, augment = LossParams(assigner=assigner), AugmentParams(mixup=0.5)
+    return TrainParams(batch=batch, loss=loss, augment=augment, speed=SpeedParams(**speed))
+
+
+def trained(split, design, params, sides, device=DEVICE, tell=pytest.fail):
+    """By default, a run that goes without anything fails."""
+    devices.prepare(device, deterministic=True)
+    torch.manual_seed(0)
+    card, schedule = WORK.card(design), Schedule(100, 0.008)
+    feed = Feed(split, Sampler.of(params, card, 40, 0), 0, device)
+    step = Step(Network(card), feed.pool, params, schedule)
+    take = replayed_where_possible(step, params, device, tell)
+    if params.speed.cuda_graphs and not ON_GPU:
+        take = Replayed(take, tell)
+    for index, (side, draw) in enumerate(zip(sides, feed.draws(0), strict=False)):
+        take(draw, schedule.rates(index).to(device), side)
+    return step
+
+
+def assert_graphs_give_the_plain_steps_bytes(split, design, assigner, bfloat16):
+    plain, replayed = (
+        trained(split, design, settings(assigner, cuda_graphs=on, mixed_precision=bfloat16), SIDES)
+        for on in (False, True)
+    )
+    torch.testing.assert_close(replayed.state(), plain.state(), rtol=0, atol=0)
+    assert plain.state()["updates"] == len(SIDES)
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+@pytest.mark.parametrize("aux", [False, True])
+def test_the_model_of_init_trains_the_same_as_a_graph(split, aux, bfloat16):
+    assert_graphs_give_the_plain_steps_bytes(split, replace(OF_INIT, aux=aux), None, bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("head", "assigner", "bfloat16"),
+    [(head, name, False) for head, names in ASSIGNERS_OF.items() for name in names]
+    + [(head, None, True) for head in HEADS],
+)
+def test_every_loss_trains_the_same_as_a_graph(split, head, assigner, bfloat16):
+    design = replace(SMALL, **HEADS[head])
+    assert_graphs_give_the_plain_steps_bytes(split, design, assigner, bfloat16)
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_losses_are_near_those_of_the_plain_step_on_the_cpu(split, bfloat16):
+    ours = trained(split, OF_INIT, settings(mixed_precision=bfloat16), [128] * 3)
+    plain = trained(split, OF_INIT, settings(cuda_graphs=False), [128] * 3, CPU)
+    torch.testing.assert_close(ours.counters[:3].cpu(), plain.counters[:3], rtol=0.1, atol=0)
+
+
+def test_muon_is_right_where_tf32_is_forced_on():
+    torch.manual_seed(0)
+    spiky = torch.randn(4, 64, 1) ** 3 * torch.randn(4, 1, 576) + 1e-3 * torch.randn(4, 64, 576)
+    torch.set_float32_matmul_precision("high" if ON_GPU else "medium")
+    try:
+        (update,) = orthogonalise([spiky.to(DEVICE)])
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert torch.linalg.matrix_norm(update.cpu(), 2).max() < 1.3
+
+
+def test_nms_on_the_device_keeps_what_the_predictor_does():
+    torch.manual_seed(0)
+    corners = 100 * torch.rand(3, 900, 2)
+    boxes, scores = torch.cat([corners, corners + 25], -1), torch.rand(3, 900, 3) ** 8
+    card, frames = WORK.card(SMALL), [Letterbox((640, 360), (128, 128))] * 3
+    found = select_on_device(boxes.to(DEVICE), scores.to(DEVICE), frames, card)
+    for ours, *outputs in zip(found, boxes.numpy(), scores.numpy(), frames, strict=True):
+        assert list(ours) == list(select(*outputs, card, SCORING_CONFIDENCE))
+
+
+@needs_a_gpu
+def test_no_copy_lands_on_images_that_a_slow_step_still_reads(split):
+    sampler = Sampler.of(TrainParams(), Design(resolution=128), 40, 0)
+    feed, seen = Feed(split, sampler, 0, DEVICE), []
+    for _, draw in zip(range(40), feed.draws(0), strict=False):
+        torch.cuda._sleep(10**7)
+        seen.append((draw.images, feed.pool.batches.flatten(0, 1)[draw.places]))
+    for images, pixels in seen:
+        assert pixels.cpu().flatten(0, 1).equal(split.read(images.flatten().tolist()))
+
+
+def peak_bytes(split, design, params, sides):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    trained(split, design, params, [side for side in sides for _ in range(4)])
+    return torch.cuda.max_memory_reserved() - before
+
+
+@needs_a_gpu
+def test_many_sizes_take_the_memory_of_the_largest(split):
+    def peak(sides):
+        return peak_bytes(split, OF_INIT, settings(batch=8), sides)
+
+    peak([640])  # libraries keep what they take on first use
+    assert peak([384, 512, 640, 608, 416, 576, 384, 512, 640]) < 1.3 * peak([640])
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_a_step_fits_the_memory_that_init_allows_for_it(split, bfloat16):
+    design = replace(OF_INIT, resolution=640)
+    params = settings(batch=8, mixed_precision=bfloat16 and devices.has_bfloat16(DEVICE))
+    footprint = Footprint.of(WORK.card(design), params, WORK.box_counts)
+    assert not footprint.fits(8, 1, peak_bytes(split, design, params, [640]) + 10**9)
+
+
+@needs_a_gpu
+@pytest.mark.parametrize(
+    ("backbone", "words"),
+    [("edgenext_xx_small", "without CUDA graphs"), ("pvt_v2_b2_li", "not repeat to the bit")],
+)
+def test_a_backbone_that_cannot_have_everything_trains_and_says_so(split, backbone, words):
+    told = []
+    step = trained(
+        split, replace(SMALL, backbone=backbone), settings(), [128] * 5, tell=told.append
+    )
+    assert step.state()["updates"] == 5 and words in " ".join(told)
+
+
+@needs_a_gpu
+def test_compiled_losses_are_near_the_plain_ones(split):
+    """This takes minutes, so `make gpu-check` leaves it out."""
+    ours, plain = (trained(split, SMALL, settings(compile=on), [128] * 5) for on in (True, False))
+    torch.testing.assert_close(ours.counters[:3], plain.counters[:3], rtol=0.05, atol=0)
