@@ -1,5 +1,6 @@
 # DVC cannot follow imports, so `fingerprint` hashes the code that each stage runs, and each stage
 # depends on its own hash. Only `evaluate` and `inspect` depend on the test split.
+# Outputs are single files wherever they can be, since DVC deletes all else in a folder that it owns.
 stages:
   fingerprint:
     cmd: python pipeline/fingerprint.py
@@ -119,7 +120,8 @@ stages:
       - build/pretrain
     params: [seed, model, train]
     outs:
-      - build/train
+      - build/train/weights.safetensors
+      - build/train/run.json
       - reports/training.csv
       - reports/validation.csv
       - reports/batch.jpg
@@ -133,11 +135,16 @@ stages:
       - build/dataset/train
       - build/dataset/val.json
       - build/dataset/val
-      - build/train
+      - build/train/weights.safetensors
+      - build/train/run.json
     params: [export]
     outs:
-      - build/export:
-          persist: true  # with .dvcignore, this keeps your own files there, such as model.engine
+      - build/export/model.safetensors
+      - build/export/model.onnx
+      - build/export/model.dynamic.onnx
+      - build/export/card.json
+      - build/export/scores.json
+      - build/int8
       - reports/latency.json
 
   evaluate:
@@ -147,12 +154,16 @@ stages:
       - build/fingerprints/evaluate.json
       - build/dataset
       - build/train/run.json
-      - build/export
+      - build/export/model.safetensors
+      - build/export/model.onnx
+      - build/export/scores.json
     params: [evaluate]
     outs:
       - reports/resolutions.json
-      - reports/predictions
-      - reports/plots
+      - reports/predictions/val.json
+      - reports/predictions/test.json
+      - reports/plots/class_ap.json
+      - reports/plots/precision_recall.json
       - reports/class_metrics.json
       - reports/metrics.json:
           cache: false
@@ -169,7 +180,7 @@ stages:
       - build/search/best.json
     params: [seed, model, train, inspect.folds]
     outs:
-      - build/folds
+      - build/folds/train.json
 
   inspect:
     cmd: python pipeline/inspect_errors.py
@@ -183,13 +194,14 @@ stages:
       - build/train/run.json
       - build/export/card.json
       - build/export/scores.json
-      - build/folds
+      - build/folds/train.json
       - reports/audit.json
       - reports/anchors.png
       - reports/training.csv
       - reports/batch.jpg
       - reports/latency.json
-      - reports/predictions
+      - reports/predictions/val.json
+      - reports/predictions/test.json
       - reports/metrics.json
       - reports/class_metrics.json
       - reports/resolutions.json

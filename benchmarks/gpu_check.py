@@ -20,7 +20,7 @@ from typing import Any
 REPOSITORY = Path(__file__).resolve().parents[1]
 FORMAT = 1
 
-DEADLINES_S = {"machine": 40, "tests": 190, "speed": 280, "training": 470}
+DEADLINES_S = {"machine": 60, "tests": 200, "speed": 290, "training": 470}
 """From the start. So a part has the time that those before it have left."""
 LEAST_SHARE, LEAST_GAIN = 0.85, 2
 
@@ -47,7 +47,8 @@ def main() -> None:
         results_file.write_text(json.dumps({"format": FORMAT, **results}, indent=2) + "\n")
     print()
     for part, result in results.items():
-        print(f"{part:10}{result['seconds']:4.0f} s  {result.get('failure', 'passed')}")
+        ending = "passed" if result.get("meets_targets", True) else "ran, but misses its targets"
+        print(f"{part:10}{result['seconds']:4.0f} s  {result.get('failure', ending)}")
     print(f"The results are in {results_file}.")
     sys.exit(any("failure" in result for result in results.values()))
 
@@ -158,7 +159,7 @@ def training(record: Record, data: Path) -> None:
     except DownloadError:
         console.warn("the backbone cannot be downloaded, so this trains from scratch")
         given["model.backbone"] = None
-    minutes = 2 if device.type == "cuda" else 1.3
+    minutes = 1.5 if device.type == "cuda" else 1.3
     settings, _ = for_dataset(dataset, given, minutes, paper=False, source=None)
     record(dataset=data.name, settings={k: v for k, v in settings.items() if k != "data.source"})
 

@@ -34,10 +34,9 @@ from yoloforge.training.step import Step, in_bfloat16
 
 DEVICE = devices.best_device()
 ON_GPU = DEVICE.type == "cuda"
-HAS_ROOM = ON_GPU and torch.cuda.get_device_properties(DEVICE).total_memory > 20e9
-"""For the step and the bare pass at once."""
+IS_LARGE = ON_GPU and torch.cuda.get_device_properties(DEVICE).total_memory > 20e9
 IMAGES, ROUNDS, ROUND_S = 256, 7, 0.3
-MODELS = [(suggest.usual_model(on_gpu=ON_GPU), 32 if HAS_ROOM else 8)]
+MODELS = [(suggest.usual_model(on_gpu=ON_GPU), 32 if IS_LARGE else 16 if ON_GPU else 8)]
 """Each with its batch. The first is what `init` chooses."""
 MODELS += (
     [(Design(), 32), (Design(name="yolov7"), 16)]

@@ -252,6 +252,7 @@ def test_init_finds_the_demo_a_batch_for_any_workers_and_passes(tmp_path, worker
         ("evaluate model.onnx data --set data.group=clip", "takes only"),
         ("check data --format yolo --set data.format=coco", "one setting"),
         ("init new --format yolo --set data.format=coco", "one setting"),
+        ("init new --format coco", "--format needs --data"),
         ("compare . . --labels val.json", "--labels is for results files"),
         ("compare a.json b.json --labels val.json --split test", "--split chooses"),
         ("node --join 127.0.0.1:1 --port 7000", "--port is the head's own"),
@@ -265,25 +266,23 @@ def test_a_run_that_would_delete_a_users_file_stops_first(tmp_path, monkeypatch)
     yoloforge("init", tmp_path), monkeypatch.chdir(tmp_path)
     project = Project()
     ours = [
-        *project.export_files,
+        project.exported_int8,
+        project.int8_file,
         project.weights,
         project.labels("val"),
         project.dataset / "val/00000.bin",
     ]
-    for path in (*ours, Path("build/export/model.engine"), Path("build/train/.DS_Store")):
+    for path in (*ours, Path("build/export/model.engine"), Path("build/search/.DS_Store")):
         write(path, "")
     fingerprint.run(project)
-    hidden = {line.strip("!/") for line in Path(".dvcignore").read_text().split() if line[0] == "!"}
-    assert hidden == set(map(str, project.export_files))
 
-    for name in ("build/train/best.engine", "build/dataset/notes.txt", "reports/plots/a/b.png"):
+    for name in ("build/search/notes.txt", "build/dataset/notes.txt", "build/int8/a/b.engine"):
         stray = write(Path(name), "mine")
         with pytest.raises(YoloforgeError, match=f"(?s)would delete.*{name}"):
             fingerprint.run(project)
         stray.unlink()
-    as_released = re.sub(r"export:\n +persist.*", "export", Path("dvc.yaml").read_text())
-    write(Path("dvc.yaml"), as_released)
-    with pytest.raises(YoloforgeError, match=r"(?s)dvc\.yaml and \.dvcignore.*model\.engine"):
+    write(Path("dvc.yaml"), {"stages": {"export": {"outs": ["build/export"]}}})  # as in 0.1.0
+    with pytest.raises(YoloforgeError, match=r"(?s)copy the dvc\.yaml.*model\.engine"):
         fingerprint.run(project)
 
 

@@ -97,9 +97,8 @@ def project(tmp_path_factory):
 @pytest.fixture
 def copy(project, tmp_path):
     """For tests that change the project."""
-    return shutil.copytree(
-        project, tmp_path / "project", ignore=shutil.ignore_patterns("mlflow.db")
-    )
+    without_runs = shutil.ignore_patterns("mlflow.db")
+    return shutil.copytree(project, tmp_path / "project", symlinks=True, ignore=without_runs)
 
 
 @pytest.fixture(scope="module")
@@ -167,7 +166,7 @@ def test_int8_that_loses_too_much_fails_the_stage(copy, monkeypatch):
     shutil.rmtree("build/export")
     with pytest.raises(ModelError, match=r"INT8 loses 0\.\d+ of val AP .* export\.int8_max_loss"):
         export.run(Project())
-    assert not list(copy.glob("build/export/*int8*"))
+    assert not list(copy.glob("build/*/*int8*"))
 
 
 def test_with_a_gpu_the_cpu_scores_few_images_and_the_scores_are_the_same(
@@ -385,6 +384,7 @@ def test_a_clone_without_the_source_pulls_all_that_it_needs(copy, tmp_path):
     write(clone / "params.yaml", params_with(elsewhere, clone / "params.yaml")[0])
     assert "--allow-missing" in run("dvc", "repro", "ingest", cwd=clone, ok=False).stderr
     assert (clone / "build/dataset/train.json").exists()
+    assert (clone / "build/export/model.int8.onnx").is_file()
     assert not (clone / "photos").exists() and repro(clone, "--allow-missing") == set()
 
     write(clone / "params.yaml", params_with({"inspect.confidence": 0.5}, clone / "params.yaml")[0])
@@ -444,7 +444,7 @@ def test_a_queued_sweep_reuses_stages_and_lands_in_mlflow_by_name(copy):
     logs = [run("dvc", "queue", "logs", f"short-{n}", cwd=copy).stdout for n in (1, 2)]
     assert [set(re.findall(r"Running stage '(\w+)'", log)) - {"evaluate"} for log in logs] == [
         {"fingerprint", "train", "export", "folds", "inspect"},
-        {"fingerprint", "export", "inspect"},  # DVC reuses no stage whose output persists
+        {"fingerprint", "inspect"},
     ]
     assert "9 steps are too few" in logs[0]  # case 14
     by_name = {r.info.run_name: r for r in runs_of(copy)[1]}
@@ -453,9 +453,13 @@ def test_a_queued_sweep_reuses_stages_and_lands_in_mlflow_by_name(copy):
     assert first.data.params["train.epochs"] == "3" and "test/ap" in second.data.metrics
     assert second.data.tags["same_training_as"] == first.info.run_id
 
-    engine = write(copy / "build/export/model.engine", "mine")
-    run("dvc", "exp", "apply", "short-1", cwd=copy)
-    assert engine.read_text() == "mine" and not (copy / "build/export/model.int8.onnx").exists()
+
+def test_a_users_files_survive_a_checkout_of_what_dvc_does_not_have(copy):
+    folders = "build/export", "build/train", "reports/plots", "reports/predictions"
+    own = [write(copy / folder / "mine", "mine") for folder in folders]
+    (copy / "dvc.lock").unlink()
+    run("dvc", "checkout", "--force", "--allow-missing", cwd=copy)
+    assert not (copy / "build/export/model.onnx").exists() and all(file.exists() for file in own)
 
 
 @contextmanager

@@ -64,6 +64,8 @@ class Project(Results):
         self.exported_onnx = build / "export/model.onnx"
         self.exported_dynamic = build / "export/model.dynamic.onnx"
         self.exported_int8 = build / "export/model.int8.onnx"
+        self.int8_file = build / "int8/model.int8.onnx"
+        self.int8_loss = build / "int8/loss.json"
         self.exported_card = build / "export/card.json"
         self.exports = build / "export/scores.json"
         self.export_latency = reports / "latency.json"
@@ -88,11 +90,6 @@ class Project(Results):
     @property
     def paths(self) -> list[Path]:
         return [path for path in vars(self).values() if isinstance(path, Path)]
-
-    @property
-    def export_files(self) -> list[Path]:
-        """All that `export` may write in its folder. .dvcignore hides any other file from DVC."""
-        return [path for path in self.paths if path.parent == self.exports.parent]
 
     def chosen_params(self) -> Params:
         """Those of params.yaml, with the settings of the search's winner."""

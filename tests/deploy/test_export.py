@@ -81,7 +81,7 @@ def test_layers_that_take_one_size_get_a_square_and_their_older_files_still_open
     network.backbone.stages[0].append(Windows())
     save_onnx(rectangle := graph_of(network.fused()), network.fused().card, tmp_path / "old.onnx")
     detector = Detector.load(tmp_path / "old.onnx")
-    assert all(len(detector(blotches((300, 600)), 0)) for _ in range(2))
+    assert all(len(detector(blotches(size), 0)) for size in ((300, 600), (300, 300)))
     assert capsys.readouterr().err.count("export it again") == 1
 
     monkeypatch.setattr("yoloforge.deploy.export.graph_of", lambda *_: rectangle)

@@ -4,14 +4,16 @@ import json
 
 import numpy as np
 import pytest
-from support import coco_document, write, yoloforge
+from support import audit, coco_document, easy_dataset, write, yoloforge
 
+from yoloforge.data.writing import coco_labels
+from yoloforge.evaluation.comparison import on_common_labels
 from yoloforge.evaluation.scoring import score
 
 CLASSES = ("cat", "dog", "puppy")
 
 
-def project(folder, changes=(), fixes=()):
+def project(folder, changes=(), fixes=(), is_recorded=True):
     """One model's results, in a dataset whose classes are renamed or left out by `changes`.
 
     It finds two objects in three, and takes each puppy for a dog as well.
@@ -31,6 +33,7 @@ def project(folder, changes=(), fixes=()):
     document = coco_document(images, labels, {number: name for name, number in ids.items()})
     for image in document["images"]:
         image["sha256"] = image["file_name"]
+    document["info"] = {"classes": dict(changes)} if is_recorded else {}
     found = [
         {"image_id": image, "category_id": category, "bbox": list(box), "score": belief}
         for (image, category, box), belief in results.items()
@@ -79,6 +82,21 @@ def test_a_class_that_one_side_lacks_is_named_and_left_out(tmp_path):
     assert (
         "only the second knows them: dog" in yoloforge("compare", "old", "new", cwd=tmp_path).stdout
     )
+
+
+@pytest.mark.parametrize("changes", [{"cat": "zebra"}, {"puppy": "dog"}], ids=str)
+def test_a_change_in_the_source_is_followed_by_its_boxes(tmp_path, changes):
+    project(tmp_path / "old"), project(tmp_path / "new", changes, is_recorded=False)
+    result = compared(tmp_path, "old", "new")
+    assert result["renamed"] == changes and result["scores"]["ap"]["difference"] == 0
+
+
+@pytest.mark.parametrize("changes", [{"red": "green", "green": "red"}, {"*": "thing"}])
+def test_ingest_records_what_is_to_be_followed(tmp_path, changes):
+    source = easy_dataset(tmp_path, {"train": 3, "val": 2, "test": 1})
+    old, new = (coco_labels(audit(source, classes=own), "val") for own in (None, changes))
+    wanted = {name: changes.get(name, "thing") for name in ("red", "green")}
+    assert on_common_labels((old, []), (new, [])).renamed == wanted
 
 
 def test_fixed_labels_are_no_renaming(tmp_path):

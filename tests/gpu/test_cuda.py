@@ -164,7 +164,8 @@ def test_a_step_fits_the_memory_that_init_allows_for_it(split, bfloat16):
     design = replace(OF_INIT, resolution=640)
     params = settings(batch=8, mixed_precision=bfloat16 and devices.has_bfloat16(DEVICE))
     footprint = Footprint.of(WORK.card(design), params, WORK.box_counts)
-    assert not footprint.fits(8, 1, peak_bytes(split, design, params, [640]) + 10**9)
+    context_bytes = 3 * 10**8  # which the allocator does not count
+    assert peak_bytes(split, design, params, [640]) + context_bytes < footprint.least_card(8)
 
 
 @needs_a_gpu

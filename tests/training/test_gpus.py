@@ -24,6 +24,8 @@ def properties(number):
 def ones(*shape, device, plain=torch.ones):
     if CARDS[device.index][1:] < (7, 5):
         raise RuntimeError("CUDA error: no kernel image is available for execution\\nMore advice")
+    if CARDS[device.index][0] == "H100":
+        raise RuntimeError("CUDA error: out of memory")  # which is another job's doing
     return plain(*shape)
 
 

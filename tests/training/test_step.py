@@ -161,15 +161,14 @@ def test_every_view_into_a_flat_vector_starts_on_a_16_byte_boundary(changes):
 
 
 @pytest.mark.parametrize("kind", [Muon, Sgd])
-def test_weight_decay_reaches_every_kernel_and_nothing_else(kind):
+def test_weight_decay_reaches_every_kernel_before_the_output_layers(kind):
     network = Network(small_card(backbone="mobilenetv4_conv_small_050", aux=True))
     before = copy.deepcopy(network)
     optimiser = kind(FlatModel(network), TrainParams(weight_decay=0.5, momentum=0), {})
     optimiser.step(torch.tensor(0.2), apply=torch.tensor(True))  # with no gradient
     for name, old in before.named_parameters():
-        torch.testing.assert_close(
-            network.get_parameter(name), old * (0.9 if old.dim() == 4 else 1)
-        )
+        is_decayed = old.dim() == 4 and ".outputs." not in name
+        torch.testing.assert_close(network.get_parameter(name), old * (0.9 if is_decayed else 1))
 
 
 def test_the_flat_optimiser_agrees_with_adam_and_a_plain_muon():
@@ -178,8 +177,7 @@ def test_the_flat_optimiser_agrees_with_adam_and_a_plain_muon():
     plain = copy.deepcopy(network)
     kernels = {block.conv.weight: 0 for block in plain.modules() if isinstance(block, Conv)}
     others = [p for p in plain.parameters() if p not in kernels]
-    groups = [{"params": p, "weight_decay": 0.05 * (p.dim() == 4)} for p in others]
-    adam = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.99), eps=1e-12)
+    adam = torch.optim.Adam(others, lr=0.01, betas=(0.9, 0.99), eps=1e-12)
     optimiser = Muon(FlatModel(network), TrainParams(weight_decay=0.05, momentum=0.9), {})
     for _ in range(3):
         for ours, theirs in zip(network.parameters(), plain.parameters(), strict=True):
@@ -201,7 +199,8 @@ def test_sgd_agrees_with_pytorchs():
     torch.manual_seed(0)
     network = Network(small_card())
     plain = copy.deepcopy(network)
-    groups = [{"params": p, "weight_decay": 0.3 * (p.dim() == 4)} for p in plain.parameters()]
+    kernels = {block.conv.weight for block in plain.modules() if isinstance(block, Conv)}
+    groups = [{"params": p, "weight_decay": 0.3 * (p in kernels)} for p in plain.parameters()]
     sgd = torch.optim.SGD(groups, lr=0.01, momentum=0.937, nesterov=True)
     optimiser = Sgd(FlatModel(network), TrainParams(weight_decay=0.3, momentum=0.937), {})
     for _ in range(3):

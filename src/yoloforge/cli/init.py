@@ -47,6 +47,8 @@ def init(
     scaffold.refuse_to_overwrite(folder)
     if images and not data:
         raise YoloforgeError("--images needs --data, which says where the labels are")
+    if "data.format" in given and not (data or "data.source" in given):
+        raise YoloforgeError("--format needs --data, which says where the labels are")
     if minutes is not None and not (data and 1 <= minutes <= _MOST_MINUTES):
         raise YoloforgeError(f"--minutes needs --data, and a number from 1 to {_MOST_MINUTES:,}")
     if minutes and "train.epochs" in given:
@@ -149,7 +151,9 @@ def _vetted(params: Params, source: Card | None) -> list[str]:
 def _draft(settings: Settings) -> Params:
     """Checks each setting by itself. A batch that is still to be chosen will divide as it must."""
     parts = (settings.get(f"train.{name}") for name in ("workers", "accumulate"))
-    count = math.prod(part for part in parts if isinstance(part, int) and part > 0)
+    count = math.prod(
+        int(part) for part in parts if isinstance(part, int | float) and 1 <= part < 1e6
+    )
     stand_in = {"train.batch": count} if count > 1 else {}
     return parse_params(scaffold.params_with(stand_in | settings)[1], "--set")
 

@@ -18,7 +18,7 @@ def register(target: str, int8: bool) -> None:
             "aliases latest, v1, v2 and so on for itself"
         )
     project, (name, alias) = Project(), parts.groups("")
-    file = project.exported_int8 if int8 else project.exported_onnx
+    file = project.int8_file if int8 else project.exported_onnx
     if not file.exists():
         setting = "set export.int8 to true, and " * int8
         raise ModelError(f"there is no {file}; {setting}run `dvc repro`")

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from yoloforge.config import DataParams
 from yoloforge.data import classes, mending
+from yoloforge.data.classes import Changes
 from yoloforge.data.comparing import same_labels
 from yoloforge.data.examining import Examiner
 from yoloforge.data.fixes import Fix, apply_fixes
@@ -29,6 +30,7 @@ class Audit:
     findings: list[Finding]
     fixes: Mapping[str, int]
     """How many of the user's fixes changed each split."""
+    changes: Changes
 
     def at(self, resolution: int) -> Self:
         """With findings for the boxes that are too small for a model of this resolution."""
@@ -72,7 +74,9 @@ def audit(data: DataParams, cache: Path | None = None, fixes: Sequence[Fix] = ()
     for name in HELD_OUT:
         if splits[name] and not any(image.labels for image in splits[name]):
             dataset.note("unlabelled_split", name, "its images have no boxes; it will have no AP")
-    return Audit(dataset.format, learnt, test_only, splits, dataset.findings, fixed)
+    return Audit(
+        dataset.format, learnt, test_only, splits, dataset.findings, fixed, dataset.changes
+    )
 
 
 def audit_for_scoring(data: DataParams, learnt: Sequence[str]) -> Audit:
@@ -85,7 +89,7 @@ def audit_for_scoring(data: DataParams, learnt: Sequence[str]) -> Audit:
     mending.drop_repeated_boxes(_all(splits), dataset)
     dataset.stop_on_faults(data.source)
     ids = {name: number for number, name in enumerate(learnt, 1)}
-    return Audit(dataset.format, ids, {}, splits, dataset.findings, {})
+    return Audit(dataset.format, ids, {}, splits, dataset.findings, {}, dataset.changes)
 
 
 def _all(splits: Splits) -> Iterator[Checked]:

@@ -18,9 +18,18 @@ _SHORT_NAME = 2
 _FEW_BOXES, _FEW_SHARE, _RARE_SHARE = 20, 0.2, 0.01
 
 
+def renamed(name: str, changes: Changes) -> str | None:
+    """The name that a class of the source ends with, or None if it is left out."""
+    if name in changes or name in changes.values():
+        return changes.get(name, name)
+    return changes.get(OTHERS, name)
+
+
 def settle_names(splits: Splits, changes: Changes, dataset: Dataset) -> None:
     """Merges spellings, and then applies the user's changes, to labels and declared classes."""
-    changes = {class_name(old): new and class_name(new) for old, new in changes.items()}
+    changes = dataset.changes = {
+        class_name(old): new and class_name(new) for old, new in changes.items()
+    }
     counts, examples = _tally(image for split in splits.values() for image in split)
     chosen = {name for pair in changes.items() for name in pair if name} - {OTHERS}
     spelt = _spellings(splits, [*dataset.classes, *sorted(chosen)], examples, dataset)
@@ -31,12 +40,7 @@ def settle_names(splits: Splits, changes: Changes, dataset: Dataset) -> None:
         advice = f"did you mean {guess[0]!r}?" if guess else f"it has {few(sorted(present))}"
         dataset.fault("data.classes", f"the dataset has no class {name!r}; {advice}")
 
-    def last_name(name: str) -> str | None:
-        if name in changes or name in chosen:
-            return changes.get(name, name)
-        return changes.get(OTHERS, name)
-
-    new = {name: last_name(spelt[name]) for name in spelt}
+    new = {name: renamed(spelt[name], changes) for name in spelt}
     for name, count in counts.items():
         if new[name] != spelt[name]:
             done = "left out" if new[name] is None else f"renamed {new[name]!r}"
@@ -44,8 +48,8 @@ def settle_names(splits: Splits, changes: Changes, dataset: Dataset) -> None:
             dataset.note("changed_class", examples[name][0], message)
     declared, dataset.classes = dataset.classes, {}
     for name in sorted(declared, key=lambda name: new[name] != name):  # a class keeps its own id
-        if renamed := new[name]:
-            dataset.classes.setdefault(renamed, declared[name])
+        if kept := new[name]:
+            dataset.classes.setdefault(kept, declared[name])
     if any(new[name] != name for name in counts):
         for image in (image for split in splits.values() for image in split):
             image.labels = tuple(x._replace(name=n) for x in image.labels if (n := new[x.name]))

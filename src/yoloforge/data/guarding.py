@@ -13,7 +13,7 @@ _SEAL = "yoloforge_hash"
 
 
 def refuse_inside_dataset(out: Path, data: DataParams, option: str) -> None:
-    """The dataset is every folder that is searched for its files, through links too."""
+    """Stops if `out` is in a folder that is searched for the dataset's files, even by a link."""
     images = Path(data.images) if data.images else None
     roots = [
         path for path in (root_of(Path(data.source), images), images) if path and path.exists()
@@ -27,7 +27,7 @@ def refuse_inside_dataset(out: Path, data: DataParams, option: str) -> None:
 
 
 def refuse_edited(path: Path, labels: Coco, option: str) -> None:
-    """Only `write_sealed`'s own output may be replaced, or a file that holds the same labels."""
+    """Stops unless the file is as `write_sealed` left it, or holds these same labels."""
     if not path.exists():
         return
     try:
@@ -43,5 +43,5 @@ def refuse_edited(path: Path, labels: Coco, option: str) -> None:
 
 
 def write_sealed(path: Path, labels: Coco) -> None:
-    """With a hash of its content, by which an edit shows."""
+    """Writes labels with a hash of their content, by which an edit shows."""
     write_json(path, labels | {"info": labels["info"] | {_SEAL: digest(labels)}}, indent=None)

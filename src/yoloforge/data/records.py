@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -101,6 +101,8 @@ class Dataset:
     """The id of each class that the source declares. Labels may name others."""
     class_file: str = ""
     """Where it declares them."""
+    changes: Mapping[str, str | None] = field(default_factory=dict)
+    """`data.classes`, once it is applied."""
     records: list[Record] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     missing: Counter[str] = field(default_factory=Counter)

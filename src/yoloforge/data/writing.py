@@ -43,8 +43,9 @@ def coco_labels(audit: Audit, split: str) -> Coco:
                 }
             )
     fixes = {"fixes": audit.fixes[split]} if audit.fixes.get(split) else {}
+    changes = {"classes": audit.changes} if audit.changes else {}  # for `compare` to follow
     return {
-        "info": {"description": split, "yoloforge_format": FORMAT, **fixes},
+        "info": {"description": split, "yoloforge_format": FORMAT, **fixes, **changes},
         "categories": [{"id": number, "name": name} for name, number in classes.items()],
         "images": entries,
         "annotations": annotations,

@@ -16,7 +16,7 @@ from yoloforge.data.letterbox import Letterbox
 from yoloforge.data.store import Split
 from yoloforge.deploy.onnx_files import graph_of, save_onnx
 from yoloforge.deploy.onnx_graphs import with_dynamic_size
-from yoloforge.deploy.runtimes import Array, as_input, in_onnx_runtime, in_pytorch, load_runtime
+from yoloforge.deploy.runtimes import Array, as_input, dynamic_session, in_pytorch, load_runtime
 from yoloforge.errors import ModelError
 from yoloforge.files import replacing
 from yoloforge.models.card import Card
@@ -35,10 +35,7 @@ class Files(NamedTuple):
     weights: Path
     onnx: Path
     dynamic: Path
-
-    def of(self, card: Card) -> list[Path]:
-        """A square holds any image at the trained scale, so it needs no file of dynamic size."""
-        return [self.weights, self.onnx] if card.is_square else list(self)
+    """The same as `onnx` where that is square, since a square holds any image at its scale."""
 
 
 @dataclass(frozen=True)
@@ -67,21 +64,11 @@ def shaped_graph(trained: Network, train: Split, params: ExportParams) -> onnx.M
     if params.rectangle:
         trained.card = replace(square, extent=extent_for(square, train))
     graph = graph_of(trained.fused(), params.opset)
-    if trained.card.is_square or _takes_other_sizes(graph, trained.card):
+    if trained.card.is_square or dynamic_session(graph.SerializeToString(), trained.card):
         return graph
     console.say(f"The input is square, since the layers of {square.backbone} take one size alone.")
     trained.card = square
     return graph_of(trained.fused(), params.opset)
-
-
-def _takes_other_sizes(graph: onnx.ModelProto, card: Card) -> bool:
-    square = np.zeros((1, 3, card.resolution, card.resolution), np.float32)
-    try:
-        session = in_onnx_runtime(with_dynamic_size(graph, card).SerializeToString())
-        session.run(None, {"images": square})
-    except Exception:  # ONNX Runtime's errors have no narrower base in common
-        return False
-    return True
 
 
 def inputs(images: Iterable[Image.Image], size: tuple[int, int]) -> Iterator[Array]:
@@ -98,12 +85,11 @@ def export(
     batches += inputs(images[:1], size[::-1])
     wanted = list(map(run, batches))
     with ExitStack() as stack:
-        drafts = {path: stack.enter_context(replacing(path)) for path in files.of(fused.card)}
+        drafts = {path: stack.enter_context(replacing(path)) for path in files}
         save_network(fused, drafts[files.weights])
         save_onnx(graph, fused.card, drafts[files.onnx], nms=nms)
-        if files.dynamic in drafts:
-            dynamic = with_dynamic_size(graph, fused.card)
-            save_onnx(dynamic, fused.card, drafts[files.dynamic], nms=nms)
+        dynamic = graph if fused.card.is_square else with_dynamic_size(graph, fused.card)
+        save_onnx(dynamic, fused.card, drafts[files.dynamic], nms=nms)
         for path, draft in drafts.items():
             if not (drift := _drift(draft, batches, wanted)).is_small:
                 raise ModelError(

@@ -34,7 +34,7 @@ class Measurement:
 
 
 def measure(file: Path, val: Split, indices: Sequence[int]) -> Measurement:
-    """Of an ONNX file, on these images."""
+    """Scores an ONNX file on these images, and times it."""
     detector = Detector.load(file)
     return _measurement(file, detector, val.part(indices), results_in(detector, val, indices))
 
@@ -42,7 +42,7 @@ def measure(file: Path, val: Split, indices: Sequence[int]) -> Measurement:
 def measure_network(
     file: Path, network: Network, val: Split, indices: Sequence[int], results: Entries
 ) -> Measurement:
-    """Of the network in that file, from its results in these images and any others."""
+    """Scores the network of that file by its results in these images, and times it."""
     labels = val.part(indices)
     ids = {image["id"] for image in labels["images"]}
     detector = Detector(in_pytorch(network.cpu()), network.card)

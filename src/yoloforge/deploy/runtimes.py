@@ -60,7 +60,7 @@ def in_pytorch(network: "Network") -> Runtime:
     return run
 
 
-def in_onnx_runtime(model: bytes) -> onnxruntime.InferenceSession:
+def _session(model: bytes) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
@@ -69,34 +69,44 @@ def in_onnx_runtime(model: bytes) -> onnxruntime.InferenceSession:
 def _load_onnx(path: Path, resolution: int | None) -> tuple[Runtime, Card]:
     content = path.read_bytes()
     try:
-        session = in_onnx_runtime(content)
+        session = _session(content)
     except Exception as error:  # ONNX Runtime's errors have no narrower base in common
         raise ModelError(f"{path}: damaged or not ONNX ({error}); export again") from None
     card = Card.from_metadata(session.get_modelmeta().custom_metadata_map, path)
     if resolution not in (None, card.resolution):
         raise ModelError(f"{path}: takes {card.resolution} px only; use the .safetensors file")
 
-    @cache
-    def dynamic_session() -> onnxruntime.InferenceSession:
-        import onnx  # which only an image of unusual shape waits for
-
-        from yoloforge.deploy.onnx_graphs import with_dynamic_size
-
-        return in_onnx_runtime(
-            with_dynamic_size(onnx.load_from_string(content), card).SerializeToString()
-        )
-
     is_dynamic = "width" in session.get_inputs()[0].shape
+    for_other_sizes = cache(lambda: dynamic_session(content, card))
 
     def run(images: Array) -> tuple[Array, Array]:
         if is_dynamic or images.shape[:1:-1] == card.input_size:
             return _outputs(session, images)
-        try:
-            return _outputs(dynamic_session(), images)
-        except Exception as error:
-            raise FixedSizeError(f"{path} runs at one size only; export it again") from error
+        if other := for_other_sizes():
+            return _outputs(other, images)
+        raise FixedSizeError(f"{path} runs at one size only; export it again")
 
     return run, card
+
+
+def dynamic_session(model: bytes, card: Card) -> onnxruntime.InferenceSession | None:
+    """Loads a rectangular model for any input size, unless its layers take one size alone.
+
+    A square tells. A portrait has as many pixels as a landscape, and might be scrambled unnoticed.
+    """
+    import onnx  # which only an image of unusual shape waits for
+
+    from yoloforge.deploy.onnx_graphs import with_dynamic_size
+
+    square = np.zeros((1, 3, card.resolution, card.resolution), np.float32)
+    try:
+        session = _session(
+            with_dynamic_size(onnx.load_from_string(model), card).SerializeToString()
+        )
+        boxes, _ = _outputs(session, square)
+    except Exception:  # ONNX Runtime's errors have no narrower base in common
+        return None
+    return session if len(boxes) == 1 else None
 
 
 def _outputs(session: onnxruntime.InferenceSession, images: Array) -> tuple[Array, Array]:

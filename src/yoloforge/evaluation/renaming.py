@@ -1,75 +1,80 @@
-"""Which classes of two versions of a dataset are the same, whatever they are called.
+"""Which classes of two versions of a dataset are the same, whatever they are called."""
 
-The boxes that both have tell. So a class is followed however it was renamed or merged: by
-`data.classes` or in the source, and in a run that kept no record of either.
-"""
-
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
 from typing import NamedTuple
 
+import numpy as np
+from scipy.sparse.csgraph import connected_components
+
+from yoloforge.data.classes import OTHERS, renamed
 from yoloforge.data.store import Coco
 
-Names = dict[str, str]
+Link = tuple[str, str]
+"""A class of the first, and one of the second that holds the same objects."""
 
 
 class CommonClasses(NamedTuple):
     """For each side, the name under which each of its classes is compared, if it is."""
 
-    first: Names
-    second: Names
+    first: dict[str, str]
+    second: dict[str, str]
 
 
 def common_classes(first: Coco, second: Coco) -> CommonClasses:
-    """Both hold the same images, under the same ids. Classes that one side merges count as one."""
-    boxes = [_names_by_box(labels) for labels in (first, second)]
-    pairs = Counter(_pairs(*boxes))
-    counts = [Counter(name for names in own.values() for name in names) for own in boxes]
-    known = [[category["name"] for category in x["categories"]] for x in (first, second)]
+    """Groups the classes that are linked, so that those which one side merges count as one.
 
-    def is_kept(name: str) -> bool:
-        """Or the name has gone, or has passed to another class, as when two are swapped."""
-        has_moved = any(name in pair for pair in pairs) and not pairs[name, name]
-        return (
-            name in known[0]
-            and name in known[1]
-            and not (has_moved and all(c[name] for c in counts))
-        )
+    Both must hold the same images, under the same ids.
+    """
+    olds, news = _names(first), _names(second)
+    links = _links_by_setting(first, second)
+    links |= _links_by_boxes(first, second, links)
+    linked = np.zeros((len(olds) + len(news),) * 2, bool)
+    for old, new in links:
+        linked[olds.index(old), len(olds) + news.index(new)] = True
+    old_groups, new_groups = np.split(connected_components(linked, directed=False)[1], [len(olds)])
+    names = {
+        group: " + ".join(name for name, own in zip(news, new_groups, strict=True) if own == group)
+        for group in set(old_groups) & set(new_groups)
+    }
+    return CommonClasses(
+        {name: names[own] for name, own in zip(olds, old_groups, strict=True) if own in names},
+        {name: names[own] for name, own in zip(news, new_groups, strict=True) if own in names},
+    )
 
-    kept = set(filter(is_kept, known[0]))
-    links = [(name, name) for name in known[1] if name in kept] + [
+
+def _links_by_setting(first: Coco, second: Coco) -> set[Link]:
+    """Links the names that each side's `data.classes` gives to one class of the source."""
+    olds, news = _names(first), _names(second)
+    before, after = (labels.get("info", {}).get("classes", {}) for labels in (first, second))
+    sources = {*olds, *news, *before, *after} - {OTHERS}
+    pairs = ((renamed(source, before), renamed(source, after)) for source in sources)
+    return {(old, new) for old, new in pairs if old and new and old in olds and new in news}
+
+
+def _links_by_boxes(first: Coco, second: Coco, known: set[Link]) -> set[Link]:
+    """Links each class that is left over to the one that has most of its boxes on the other side.
+
+    That follows a class which was renamed or merged in the source.
+    """
+    olds, news = _classes_by_box(first), _classes_by_box(second)
+    shared = Counter((olds[box], news[box]) for box in olds.keys() & news.keys())
+    old_counts, new_counts = Counter(olds.values()), Counter(news.values())
+    linked_olds, linked_news = {old for old, _ in known}, {new for _, new in known}
+    return {
         (old, new)
-        for (old, new), count in pairs.items()
-        if (old not in kept and 2 * count > counts[0][old])
-        or (new not in kept and 2 * count > counts[1][new])
-    ]
-    groups = [({old}, {new}) for old, new in links]
-    for old, new in links:  # those that share a class of either side join
-        joined = [group for group in groups if old in group[0] or new in group[1]]
-        groups = [group for group in groups if group not in joined]
-        groups.append((set().union(*(g[0] for g in joined)), set().union(*(g[1] for g in joined))))
-    common = CommonClasses({}, {})
-    for olds, news in groups:
-        name = " + ".join(sorted(news))
-        common.first.update(dict.fromkeys(sorted(olds), name))
-        common.second.update(dict.fromkeys(sorted(news), name))
-    return common
+        for (old, new), count in shared.items()
+        if (old not in linked_olds and 2 * count > old_counts[old])
+        or (new not in linked_news and 2 * count > new_counts[new])
+    }
 
 
-def _names_by_box(labels: Coco) -> dict[object, list[str]]:
+def _classes_by_box(labels: Coco) -> dict[object, str]:
     names = {category["id"]: category["name"] for category in labels["categories"]}
-    by_box: dict[object, list[str]] = defaultdict(list)
-    for entry in labels["annotations"]:
-        by_box[entry["image_id"], *map(round, entry["bbox"])].append(names[entry["category_id"]])
-    return by_box
+    return {
+        (entry["image_id"], *map(round, entry["bbox"])): names[entry["category_id"]]
+        for entry in labels["annotations"]
+    }
 
 
-def _pairs(
-    first: dict[object, list[str]], second: dict[object, list[str]]
-) -> Iterator[tuple[str, str]]:
-    """Each shared box's class on either side."""
-    for box in (box for box in first if box in second):
-        old, new = set(first[box]), set(second[box])
-        yield from ((name, name) for name in sorted(old & new))
-        if len(old - new) == len(new - old) == 1:
-            yield min(old - new), min(new - old)
+def _names(labels: Coco) -> list[str]:
+    return [category["name"] for category in labels["categories"]]

@@ -13,6 +13,7 @@ from yoloforge.evaluation.batched import coco_results
 from yoloforge.evaluation.scoring import Scored, Scores, score
 from yoloforge.files import read_json, write_json
 from yoloforge.models.storage import load_network, read_card
+from yoloforge.outputs import link_int8
 from yoloforge.project import Project
 from yoloforge.training.devices import best_device
 from yoloforge.training.gpus import find_gpus
@@ -21,6 +22,7 @@ from yoloforge.training.gpus import find_gpus
 def run(project: Project) -> None:
     from yoloforge.reporting.tracking import metric_names, tracked  # which the rest can do without
 
+    link_int8(project)  # as after DVC has restored an earlier export
     scored = score_export(project)
     _write_plots(project, scored["test"])
     by_side = _score_at_other_sizes(project)
@@ -43,7 +45,7 @@ def run(project: Project) -> None:
 
 
 def score_export(project: Project) -> dict[str, Scored]:
-    """Of the ONNX file, or on a GPU of the safetensors file, which `export` has shown to agree."""
+    """Scores the ONNX file, or on a GPU the safetensors file, which `export` found to agree."""
     if find_gpus().usable:
         detect = _in_pytorch(project)
     else:

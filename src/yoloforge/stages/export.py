@@ -22,6 +22,7 @@ from yoloforge.evaluation.precision import best_confidence
 from yoloforge.files import write_json
 from yoloforge.models.card import Card
 from yoloforge.models.storage import load_network
+from yoloforge.outputs import link_int8
 from yoloforge.project import Project
 from yoloforge.training.devices import best_device
 from yoloforge.training.gpus import find_gpus
@@ -47,13 +48,16 @@ def run(project: Project) -> None:
 
 
 def write_exports(project: Project) -> tuple[Card, Models]:
-    """With a GPU, only the ONNX file runs on the CPU, on as many images as that has time for."""
+    """Writes, scores and times each file.
+
+    With a GPU, only the ONNX file runs on the CPU, on as many images as that has time for.
+    """
     params, trained, device = project.params.export, load_network(project.weights), best_device()
     train, val = (Split(project.dataset, name) for name in ("train", "val"))
     if params.int8 and not val.has_objects:
         raise ParamsError("export.int8: is checked on the val split, which has no boxes; add some")
-    for earlier in project.export_files:  # DVC leaves the folder alone, for the user's own files
-        earlier.unlink(missing_ok=True)
+    project.int8_file.unlink(missing_ok=True)
+    link_int8(project)
     graph = shaped_graph(trained, train, params)
 
     spread = val.spread(MOST_IMAGES)
@@ -75,11 +79,15 @@ def write_exports(project: Project) -> tuple[Card, Models]:
         "fused": (files.weights, measure_network(files.weights, fused, val, spread, fused_results)),
         "ONNX": (files.onnx, as_onnx := measure(files.onnx, val, spread)),
     }
+    loss = None
     if params.int8:
         from yoloforge.deploy.quantising import export_int8  # which takes a second to load
 
-        file = project.exported_int8
-        models["INT8"] = file, export_int8(graph, fused.card, as_onnx, train, val, file, params)
+        in_int8 = export_int8(graph, fused.card, as_onnx, train, val, project.int8_file, params)
+        models["INT8"] = project.exported_int8, in_int8
+        loss = round((as_onnx.ap or 0) - (in_int8.ap or 0), 6)
+        link_int8(project)
+    write_json(project.int8_loss, loss)  # DVC does not keep an empty folder
 
     _write(project, fused.card, models, len(spread))
     _show(fused.card, models, len(spread), is_tuned=bool(confidence))

@@ -13,9 +13,9 @@ from yoloforge.fingerprints import (
     weights_fingerprint,
 )
 from yoloforge.imports import code_fingerprint
+from yoloforge.outputs import link_int8, refuse_to_delete_strays
 from yoloforge.project import Project
 from yoloforge.reporting.outbox import Outbox
-from yoloforge.strays import refuse_to_delete_strays
 
 STAGES = (
     "start",
@@ -36,6 +36,7 @@ def run(project: Project) -> None:
     data, model, pretrain = params.data, params.model, params.pretrain
     refuse_output_as_weights(model, project.build)
     refuse_to_delete_strays(project)
+    link_int8(project)  # as after `dvc pull`
     try:
         write_json(project.fingerprint("data"), data_fingerprint(data, project.cache))
     except SourceAwayError:

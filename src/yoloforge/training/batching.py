@@ -1,14 +1,12 @@
 """The workers, batch and passes that suit a model and the hardware, for `yoloforge init`."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from yoloforge.config import TrainParams
 from yoloforge.errors import ParamsError
 from yoloforge.training.devices import Hardware
-
-Fits = Callable[[int, int], bool]
-"""Whether a GPU has the memory for so many images in each of so many passes."""
+from yoloforge.training.memory import Footprint
 
 _LEAST_BATCH = 8
 _CPU_PASS, _MOST_CPU_WORKERS = 4, 4
@@ -30,7 +28,7 @@ def on_cpus(train: TrainParams, given: Collection[str], hardware: Hardware) -> d
 
 
 def on_gpus(
-    train: TrainParams, given: Collection[str], memory_bytes: int, fits: Fits
+    train: TrainParams, given: Collection[str], memory_bytes: int, footprint: Footprint
 ) -> dict[str, int]:
     """The largest pass that fits. Where that makes too small a batch, several are accumulated."""
     workers = train.workers if "train.workers" in given else 1
@@ -45,12 +43,13 @@ def on_gpus(
             return _settings(workers, train.batch, train.accumulate)
         options = [(images, train.accumulate) for images, _ in options]
     for images, passes in options:
-        if fits(images, passes):
+        if footprint.least_card(images, passes) <= memory_bytes:
             batch = whole_batch(0, workers * passes, images)
             return _settings(workers, batch, passes)
+    other_batch = "give an even train.batch for each worker, or " * (options[-1][0] > 2)
     raise ParamsError(
         f"this model does not fit a GPU of {memory_bytes / 1e9:.0f} GB, even {options[-1][0]} "
-        "images at a time; lower model.resolution or model.width"
+        f"images at a time; {other_batch}lower model.resolution or model.width"
     )
 
 

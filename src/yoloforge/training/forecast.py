@@ -29,8 +29,9 @@ _START_UP_S, _PREPARING_S = 33, 0.007
 """For DVC, Ray and the stages before training; and for auditing and decoding each image."""
 _TOGETHER = 1.2
 """Workers wait for each other, and share the memory's bandwidth."""
-_VALIDATION = 0.6
-"""What an image costs to validate, beside one that is trained on."""
+_VALIDATION = {"cpu": 0.6, "cuda": 3.0}
+"""What an image costs to validate, beside one that is trained on. A GPU's is a guess: it validates
+without graphs or bfloat16."""
 _TIMED_STEPS, _ENOUGH_S = 7, 1.5
 
 
@@ -65,6 +66,9 @@ class Pace:
     fixed_s: float
     per_pixel_s: float
     work: Workload
+    per_size_s: float = 0
+    """What the first steps at each input size take beyond the usual."""
+    device_type: str = "cpu"
 
     @classmethod
     def measure(cls, params: Params, work: Workload, cores: float) -> "Pace":
@@ -95,7 +99,8 @@ class Pace:
             torch.set_num_threads(threads)
         slope = max(0, at_large - at_small) / (large**2 - small**2)
         factor = _TOGETHER * max(1, 1 / cores) if workers > 1 else 1
-        return cls(factor * max(0, at_large - slope * large**2), factor * slope, work)
+        fixed_s = factor * max(0, at_large - slope * large**2)
+        return cls(fixed_s, factor * slope, work, timer.warming_up_s, device.type)
 
     def seconds(self, params: Params) -> float:
         """Of `dvc repro train`, without any search, pretraining, download or compiling."""
@@ -103,7 +108,9 @@ class Pace:
         sides = np.array([sampler.side(int(s)) for s in np.linspace(0, sampler.steps - 1, 100)])
         stepping = sampler.steps * (self.fixed_s + self.per_pixel_s * np.mean(sides**2))
         val_batches = -(-train.epochs // train.val_every) * self.work.val_images / train.batch
-        validating = val_batches * _VALIDATION * self.per_pixel_s * params.model.resolution**2
+        stepping += len(set(sides)) * self.per_size_s
+        batch_s = _VALIDATION[self.device_type] * self.per_pixel_s * params.model.resolution**2
+        validating = val_batches * batch_s
         preparing = _START_UP_S + _PREPARING_S * (images + self.work.val_images)
         return float(preparing + stepping + validating)
 
@@ -122,6 +129,8 @@ class _Timer:
         self._draw = Sampler.of(params, card, len(box_counts), seed=0).draw(0).to(device)
         self._rates = schedule.rates(50).to(device)
         self._untimed = WARM_UP_STEPS + 1 if device.type == "cuda" else 1
+        self.warming_up_s = 0.0
+        """At the size that was timed last."""
 
     def seconds(self, side: int) -> float:
         times: list[float] = []
@@ -130,4 +139,6 @@ class _Timer:
             self._take(self._draw, self._rates, side)
             self._step.counters.tolist()  # which waits for a GPU
             times.append(time.perf_counter() - began)
-        return statistics.median(timed)
+        usual_s = statistics.median(timed)
+        self.warming_up_s = max(0, sum(times[: self._untimed]) - self._untimed * usual_s)
+        return usual_s

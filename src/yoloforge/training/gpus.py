@@ -16,6 +16,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+_PATIENCE_S = 120
+_SIGNS_OF_ANOTHER_JOB = ("out of memory", "busy or unavailable", "ALLOC_FAILED")
+
 
 class Gpu(NamedTuple):
     number: int
@@ -55,26 +58,34 @@ def find_gpus() -> Gpus:
         return Gpus(faults=(f"PyTorch {torch.__version__} was built without CUDA",))
     if not (count := torch.cuda.device_count()):
         return Gpus()
-    probe = subprocess.run([sys.executable, "-P", __file__, str(count)], capture_output=True)
-    if probe.returncode:
-        return Gpus(faults=(f"a test of the GPUs crashed, with status {probe.returncode}",))
+    command = [sys.executable, "-P", __file__, str(count)]
+    try:
+        probe = subprocess.run(command, capture_output=True, check=True, timeout=_PATIENCE_S)
+    except subprocess.SubprocessError as error:
+        fate = "hung" if isinstance(error, subprocess.TimeoutExpired) else "crashed"
+        return Gpus(faults=(f"a test of the GPU {fate}, so its driver may be at fault",))
     results = json.loads(probe.stdout.splitlines()[-1])
     usable = (Gpu(**result) for result in results if not isinstance(result, str))
     faults = dict.fromkeys(result for result in results if isinstance(result, str))
     return Gpus(tuple(usable), tuple(faults))
 
 
+def first_sentence(error: Exception) -> str:
+    """Cuts off the page of advice that follows an error of CUDA's."""
+    return str(error).strip().partition("\n")[0].partition(". ")[0]
+
+
 def _probe(number: int) -> dict[str, Any] | str:
-    """The GPU's facts, or why it cannot be used."""
-    name = "the GPU"
+    """Gives the GPU's facts, or why it cannot be used. One that another job holds can be, later."""
+    card, name = None, "the GPU"
     try:
         card = torch.cuda.get_device_properties(number)
         name = f"the {card.name} (compute capability {card.major}.{card.minor})"
         ones = torch.ones(1, 1, 3, 3, device=torch.device("cuda", number))
         torch.conv2d(ones, ones).item()
     except (RuntimeError, AssertionError) as error:
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
-        return f"PyTorch {torch.__version__} cannot use {name}: {cause}"
+        if card is None or not any(sign in str(error) for sign in _SIGNS_OF_ANOTHER_JOB):
+            return f"PyTorch {torch.__version__} cannot use {name}: {first_sentence(error)}"
     return Gpu(number, card.name, card.total_memory, card.major >= 8)._asdict()
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from yoloforge.config import TrainParams
 from yoloforge.training.devices import Tell, deterministic_where_possible
+from yoloforge.training.gpus import first_sentence
 from yoloforge.training.sampling import Draw
 
 WARM_UP_STEPS = 2
@@ -91,7 +92,7 @@ class Replayed:
             ):
                 self._take(side)
         except RuntimeError as error:
-            self._give_up(str(error).partition("\n")[0].partition(". ")[0])
+            self._give_up(first_sentence(error))
         else:
             self._graphs[side] = graph
 

@@ -65,5 +65,6 @@ class Footprint:
         """For a worker that takes so many images in each of so many passes."""
         return self.fixed + images * (passes * self.per_image_held + self.per_image_passed)
 
-    def fits(self, images: int, passes: int, memory_bytes: int) -> bool:
-        return self.total(images, passes) <= _USABLE_SHARE * (memory_bytes - _RESERVED_BYTES)
+    def least_card(self, images: int, passes: int = 1) -> float:
+        """The memory of the smallest GPU on which that is sure to fit."""
+        return _RESERVED_BYTES + self.total(images, passes) / _USABLE_SHARE

@@ -60,7 +60,8 @@ class FlatModel:
         kernels = [block.conv.weight for block in model.modules() if isinstance(block, Conv)]
         kernels = [kernel for kernel in kernels if kernel in names]
         kernels.sort(key=lambda kernel: (min(_matrix_shape(kernel)), _matrix_shape(kernel)))
-        layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+        backbone = model.get_submodule("backbone").modules()  # which may be timm's
+        layers = (layer for layer in backbone if isinstance(layer, nn.Conv2d | nn.Linear))
         decayed = dict.fromkeys(kernels + [x.weight for x in layers if x.weight in names])
         self.parameters = list(decayed | names)
         self.names = [names[parameter] for parameter in self.parameters]
@@ -68,13 +69,13 @@ class FlatModel:
         """How many `Conv` kernels have each shape. They open `weights`, in order of shorter side,
         and need no padding, as their widths are multiples of four."""
         self.decayed = slice(sum(map(_padded_size, decayed)))
-        """The part of `weights` that holds the kernels of all convolutions and linear layers."""
+        """The part of `weights` that holds all kernels but the output layers'."""
         self.weights = _move_into_vector(self.parameters)
         self.statistics = _move_into_vector([b for b in model.buffers() if b.is_floating_point()])
 
 
 class Optimiser(ABC):
-    """Weight decay spares biases and norms. `factors` scale the rate of the named tensors."""
+    """Weight decay applies to kernels only. `factors` scale the rate of the named tensors."""
 
     def __init__(self, model: FlatModel, params: TrainParams, factors: Mapping[str, float]) -> None:
         self._model, self._params = model, params

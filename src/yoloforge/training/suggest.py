@@ -9,7 +9,7 @@ import math
 import statistics
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 from yoloforge.config import ModelParams, Params, TrainParams, fitted
@@ -152,7 +152,7 @@ def _batching(
     work = Workload([len(image.labels) for image in images], len(names), val_images=0)
     footprint = Footprint.of(work.card(model), train, work.box_counts)
     memory = min(gpu.memory_bytes for gpu in hardware.gpus)
-    return batching.on_gpus(train, given, memory, partial(footprint.fits, memory_bytes=memory))
+    return batching.on_gpus(train, given, memory, footprint)
 
 
 def for_length(epochs: int, batch: int, work: Workload, hardware: Hardware) -> dict[str, Any]:
