@@ -1,8 +1,11 @@
+import gc
+
 import pytest
 import torch
 from support import easy_dataset, ingest
 
 torch.set_num_threads(1)  # the networks are tiny, and two files of tests run at a time
+gc.set_threshold(100_000)  # as the commands do, since the libraries are millions of objects
 
 
 @pytest.fixture(scope="session")

@@ -129,19 +129,19 @@ def test_a_backbone_is_pretrained_further_and_scored_at_several_sizes(tmp_path):
     init(
         project,
         data,
-        f"model={{backbone: {RESNET}, width: 0.125, resolution: 64, anchor_free: true, aux: true}}",
+        f"model={{backbone: {BACKBONE}, width: 0.125, resolution: 64, anchor_free: true, aux: true}}",
         "pretrain={epochs: 1, high_resolution_epochs: 0}",
         "train={epochs: 3, batch: 4, workers: 1, augment: {multi_scale: 0.5}}",
     )
     errors = run("dvc", "repro", cwd=project, env=no_network(tmp_path), ok=False).stderr
     assert "set model.backbone to null" in errors and "Traceback" not in errors
 
-    require(downloaded(RESNET), f"{RESNET} from huggingface.co")
+    require(downloaded(BACKBONE), f"{BACKBONE} from huggingface.co")
     assert (
         "These start afresh: aux.head, aux.widen, lead.head, lead.widen, neck."
         in run("dvc", "repro", cwd=project).stdout
     )
-    stem = "backbone.model.conv1.weight"
+    stem = "backbone.model.conv_stem.weight"
     fetched, pretrained, trained = (
         Weights.load(project / f"build/{name}.safetensors").tensors[stem]
         for name in ("start/weights", "pretrain/backbone", "train/weights")
