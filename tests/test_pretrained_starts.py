@@ -129,7 +129,8 @@ def test_a_backbone_is_pretrained_further_and_scored_at_several_sizes(tmp_path):
     init(
         project,
         data,
-        f"model={{backbone: {BACKBONE}, width: 0.125, resolution: 64, anchor_free: true, aux: true}}",
+        f"model.backbone={BACKBONE}",
+        "model={width: 0.125, resolution: 64, anchor_free: true, aux: true}",
         "pretrain={epochs: 1, high_resolution_epochs: 0}",
         "train={epochs: 3, batch: 4, workers: 1, augment: {multi_scale: 0.5}}",
     )
