@@ -184,6 +184,8 @@ def test_with_a_gpu_the_cpu_scores_few_images_and_the_scores_are_the_same(
     on_cpu, plain = [], Detector.__call__
     monkeypatch.setattr(Detector, "__call__", lambda *own: on_cpu.append(1) or plain(*own))
 
+    (copy / "build/export/model.int8.onnx").unlink()
+    write(copy / "build/export/model.int8.onnx", "a file of 0.1.0, where there is now a link")
     card, models = export.write_exports(Project())
     assert len({round(own.ap, 3) for _, own in models.values()}) == 1 and list(models)[-1] == "ONNX"
     assert card == Detector.load(project / "build/export/model.onnx").card

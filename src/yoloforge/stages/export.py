@@ -56,8 +56,8 @@ def write_exports(project: Project) -> tuple[Card, Models]:
     train, val = (Split(project.dataset, name) for name in ("train", "val"))
     if params.int8 and not val.has_objects:
         raise ParamsError("export.int8: is checked on the val split, which has no boxes; add some")
-    project.int8_file.unlink(missing_ok=True)
-    link_int8(project)
+    for earlier in (project.int8_file, project.exported_int8):  # which 0.1.0 wrote as a file
+        earlier.unlink(missing_ok=True)
     graph = shaped_graph(trained, train, params)
 
     spread = val.spread(MOST_IMAGES)
