@@ -27,7 +27,7 @@ class FileHashes:
         self._settled_before = time.time_ns() - _SETTLED_NS
 
     def of(self, paths: Sequence[str]) -> list[str]:
-        """Empty for a file that cannot be read."""
+        """Each file's hash, or an empty string where it cannot be read."""
         stamps = list(map(self._stamp, paths))
         hashes = [self._known.get(stamp, "") for stamp in stamps]
         new = [index for index, known in enumerate(hashes) if not known]

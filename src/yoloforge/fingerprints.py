@@ -27,10 +27,10 @@ def data_fingerprint(params: DataParams, cache: Path) -> str:
     files = [file for root in roots for file in files_in(root)]
     hashes = FileHashes(cache / "hashes/data.json")
     if source.is_dir() or is_archive(source):
-        value = digest([file.name for file in files], _contents(files, hashes))
+        value = digest([file.name for file in files], hashes.of(_on_disk(files)))
     elif any(file.suffix in IMAGE_SUFFIXES for file in files):
         # Its folder may hold much else, so only what it names counts.
-        on_disk = list(dict.fromkeys(map(_on_disk, files)))
+        on_disk = _on_disk(files)
         value = hashes.derived(on_disk, asdict(params), lambda: _as_read(params, hashes))
     elif _is_the_demo(params):
         value = file_digest(source)
@@ -43,7 +43,7 @@ def data_fingerprint(params: DataParams, cache: Path) -> str:
 
 
 def _is_the_demo(params: DataParams) -> bool:
-    """Its images are made from its recipe."""
+    """Whether the data is the demo, whose images are made from its recipe."""
     return bool(READERS["demo"].label_files(Folder.of(params)))
 
 
@@ -58,16 +58,13 @@ def _as_read(params: DataParams, hashes: FileHashes) -> str:
             for dataset in datasets
             for record in dataset.records
         ],
-        _contents([image for image in folder.images if image.name in named], hashes),
+        hashes.of(_on_disk([image for image in folder.images if image.name in named])),
     )
 
 
-def _contents(files: list[File], hashes: FileHashes) -> list[str]:
-    return hashes.of(list(dict.fromkeys(map(_on_disk, files))))
-
-
-def _on_disk(file: File) -> str:
-    return file.archive or file.path
+def _on_disk(files: list[File]) -> list[str]:
+    """The paths of these files, or of the archives that hold them, each once."""
+    return list(dict.fromkeys(file.archive or file.path for file in files))
 
 
 def refuse_output_as_weights(params: ModelParams, outputs: Path) -> None:

@@ -33,7 +33,7 @@ def wait_for_nodes(processes: int) -> None:
 
 
 def _ask_for(share: Share, processes: int) -> None:
-    """By a placement group, which ends with this program. `request_resources` would outlive it."""
+    """Asks for nodes by a placement group, as `request_resources` would outlive this program."""
     bundle = {name: amount for name, amount in share.resources.items() if amount}
     request, asked_at = placement_group([bundle] * processes), time.monotonic()
     title = f"Asking the cluster's autoscaler for {'GPUs' if share.gpus else 'cores'}:"

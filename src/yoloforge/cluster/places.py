@@ -56,7 +56,7 @@ class Place:
         return Share.of_trial(per_gpu, self._nodes_for(1))
 
     def _nodes_for(self, processes: int) -> list[Node]:
-        """As they were when first asked for, so that losing one changes nobody's share."""
+        """The nodes as first found, so that losing one changes nobody's share."""
         self._nodes = self._nodes or self._find_nodes(processes)
         return self._nodes
 

@@ -65,7 +65,7 @@ def cluster_hardware(cores: int, *, with_gpus: bool) -> Hardware:
 
 
 def _on_each(function: Callable[[], T], resource: str) -> Iterator[tuple[RayNode, T]]:
-    """On the nodes that take work and have this resource."""
+    """Runs a function on each node that takes work and has this resource."""
     nodes = [n for n in ray.nodes() if n["Alive"] and {"CPU", resource} <= n["Resources"].keys()]
     task = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(lambda: function())
     places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)

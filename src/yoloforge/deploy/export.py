@@ -28,7 +28,7 @@ MAX_BOX_DRIFT_PX = 0.05
 MAX_SCORE_DRIFT = 1e-3
 
 _FITTING_SHARE = 0.98
-"""Of the training images, those that the usual input holds. Others get one of their own."""
+"""The share of training images that the usual input must hold. Others get their own input."""
 
 
 class Files(NamedTuple):

@@ -30,7 +30,7 @@ class Measurement:
     ap50: float | None
     bytes: int
     ms: float
-    """Of the network alone, for one image, on the CPU."""
+    """The latency of the network alone, for one image, on the CPU."""
 
 
 def measure(file: Path, val: Split, indices: Sequence[int]) -> Measurement:

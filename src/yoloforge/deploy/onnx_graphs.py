@@ -84,7 +84,7 @@ def _cut_places_to_the_input(graph: onnx.GraphProto, card: Card) -> None:
 
 
 def _tables(card: Card, width: int, height: int) -> dict[str, NDArray[np.float32]]:
-    """Those that decoding may hold. The exporter folds a small grid's cells into their centres."""
+    """The constants that decoding may hold. The exporter folds a small grid's cells to centres."""
     strides = card.blueprint.strides
     cell, stride, anchor = slot_places(
         card.anchors or point_anchors(strides), strides, height, width

@@ -109,7 +109,7 @@ def _mapped_back(rows: NDArray[np.float32], frame: Letterbox, card: Card) -> Det
 
 
 def _batches(frames: dict[int, Letterbox], card: Card) -> Iterator[list[int]]:
-    """The images of each have one input size."""
+    """Groups images into batches that each have one input size."""
     by_size = defaultdict(list)
     for index, frame in frames.items():
         by_size[frame.input_size].append(index)

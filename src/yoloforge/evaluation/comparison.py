@@ -86,12 +86,12 @@ def on_common_labels(first: Result, second: Result) -> Common:
 
 
 def _moved(entries: Entries, key: str, ids: Mapping[Any, Any]) -> list[dict[str, Any]]:
-    """Under new ids. Those that have none are left out."""
+    """Gives entries their new ids, and leaves out those that have none."""
     return [{**entry, key: ids[entry[key]]} for entry in entries if entry[key] in ids]
 
 
 def _merged(results: Entries, class_ids: Mapping[int, int]) -> Entries:
-    """Under new class ids. Classes that become one go through NMS together, as one would have."""
+    """Gives detections their new class ids. Classes that become one go through NMS together."""
     sources = Counter(class_ids.values())
     kept: list[dict[str, Any]] = []
     groups: dict[object, list[dict[str, Any]]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Which classes of two versions of a dataset are the same, whatever they are called."""
+"""Matches the classes of two versions of a dataset, whatever they are called."""
 
 from collections import Counter
 from typing import NamedTuple

@@ -44,7 +44,7 @@ def on_gpus(
         options = [(images, train.accumulate) for images, _ in options]
     for images, passes in options:
         if footprint.least_card(images, passes) <= memory_bytes:
-            batch = whole_batch(0, workers * passes, images)
+            batch = workers * passes * images
             return _settings(workers, batch, passes)
     other_batch = "give an even train.batch for each worker, or " * (options[-1][0] > 2)
     raise ParamsError(

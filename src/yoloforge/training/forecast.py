@@ -50,7 +50,7 @@ class Workload:
         return cls(counts, len(dataset.classes), len(dataset.splits["val"]))
 
     def card(self, model: Design) -> Card:
-        """That model for these classes, with its stock anchors."""
+        """A card for `model` with the workload's classes and the family's stock anchors."""
         family = FAMILIES[model.name]
         anchors = rescaled(family.anchors, family.resolution, model.resolution)
         return Card.of(model, ("",) * self.classes, anchors)

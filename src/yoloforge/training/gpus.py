@@ -1,4 +1,4 @@
-"""Which GPUs can really be used. Everything that chooses a device goes by `find_gpus`.
+"""Finds the GPUs that really work. Everything that chooses a device goes by `find_gpus`.
 
 Counting is not enough: PyTorch counts a card whose driver is too old, or that it has no kernels
 for, and Ray counts Apple's too. So a kernel is run on each, by this file as a program of its own,
