@@ -33,5 +33,5 @@ install: .venv/.installed
 	.venv/bin/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@# On all cores, where pip would use one. Some libraries ship files that are not meant to compile.
 	@.venv/bin/python -W ignore -m compileall -qq -j 0 -x '/(tests?|examples)/' .venv/lib src >/dev/null 2>&1 || true
-	@.venv/bin/python -m yoloforge.reporting.database
+	@.venv/bin/python -m yoloforge.integrations.fiftyone.database
 	@touch $@

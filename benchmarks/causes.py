@@ -15,10 +15,10 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from yoloforge import console
 from yoloforge.evaluation.matching import Matches
 from yoloforge.evaluation.verdicts import uncertainty_and_causes
-from yoloforge.files import write_json
+from yoloforge.utils import console
+from yoloforge.utils.files import write_json
 
 CLASSES, OBJECTS, NEAR_EACH, DETECTIONS = 80, 7, 5, 100
 

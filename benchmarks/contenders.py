@@ -17,15 +17,15 @@ from commands import ENVIRONMENT
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from yoloforge.config import DataParams
-from yoloforge.data.audit import audit
+from yoloforge.config.loading import load_params
+from yoloforge.config.schema import DataParams
+from yoloforge.data.audit.auditor import audit
 from yoloforge.data.records import HELD_OUT
-from yoloforge.data.store import Split
-from yoloforge.data.writing import write_dataset
-from yoloforge.files import read_json
+from yoloforge.data.shard_writer import write_dataset
+from yoloforge.data.shards import Split
 from yoloforge.models.cost import cost_of
-from yoloforge.models.storage import read_card
-from yoloforge.params import load_params
+from yoloforge.models.weights import read_spec
+from yoloforge.utils.files import read_json
 
 PEERS = {"yolo11n": "ultralytics", "yolo26n": "ultralytics", "yolov7": "LibreYOLO"}
 BATCH = 32 if torch.cuda.is_available() else 8
@@ -110,13 +110,13 @@ def ours(arena: Arena, name: str, minutes: float, settings: list[str]) -> Result
 
     client = MlflowClient(f"sqlite:///{project}/mlflow.db")
     (run,) = client.search_runs([e.experiment_id for e in client.search_experiments()])
-    card = read_card(project / "build/export/model.safetensors")
+    spec = read_spec(project / "build/export/model.safetensors")
     found = {split: read_json(project / f"reports/predictions/{split}.json") for split in HELD_OUT}
     return Result(
         trainer="yoloforge",
-        model=f"{card.name}, depth {card.depth:g}, width {card.width:g}",
-        parameters=cost_of(card).deploy_parameters,
-        side=card.resolution,
+        model=f"{spec.name}, depth {spec.depth:g}, width {spec.width:g}",
+        parameters=cost_of(spec).deploy_parameters,
+        side=spec.resolution,
         epochs=load_params(project / "params.yaml").train.epochs,
         seconds=seconds,
         images_per_second=run.data.metrics["speed/images_per_second"],

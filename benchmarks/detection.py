@@ -19,11 +19,12 @@ import numpy as np
 from contenders import PEERS, Arena, install_peers, ours, peer_settings
 from time_to_accuracy import kept
 
-from yoloforge import Detector, console
-from yoloforge.deploy.runtimes import in_pytorch
-from yoloforge.evaluation.detections import SCORING_CONFIDENCE
-from yoloforge.models.storage import load_network
-from yoloforge.program import run_program
+from yoloforge import Detector
+from yoloforge.inference.postprocessing import SCORING_CONFIDENCE
+from yoloforge.inference.runtimes import in_pytorch
+from yoloforge.models.weights import load_network
+from yoloforge.utils import console
+from yoloforge.utils.processes import run_program
 
 _TURNS = 30
 _CONFIDENCE = 0.25
@@ -54,7 +55,7 @@ def main() -> None:
 
     exports = exports_of(folder / "same-input")
     contenders = {name: our_turn(detector, arena, files) for name, detector in exports.items()}
-    size = exports["ONNX"].card.input_size
+    size = exports["ONNX"].spec.input_size
     with ExitStack() as stack:
         for model in (model for model, trainer in PEERS.items() if trainer == "ultralytics"):
             if (out := folder / f"{model}-whole").exists():
@@ -84,8 +85,8 @@ def exports_of(project: Path) -> dict[str, Detector]:
     files = {"fused": "model.safetensors", "ONNX": "model.onnx", "INT8": "model.int8.onnx"}
     loaded = {name: Detector.load(project / "build/export" / file) for name, file in files.items()}
     unfused = load_network(project / "build/train/weights.safetensors")
-    unfused.card = loaded["fused"].card
-    return {"unfused": Detector(in_pytorch(unfused), unfused.card), **loaded}
+    unfused.spec = loaded["fused"].spec
+    return {"unfused": Detector(in_pytorch(unfused), unfused.spec), **loaded}
 
 
 def our_turn(detector: Detector, arena: Arena, files: list[Path]) -> Contender:
@@ -97,14 +98,14 @@ def our_turn(detector: Detector, arena: Arena, files: list[Path]) -> Contender:
 
     def one_pass() -> list[float]:
         in_network, whole = [], []
-        watched = Detector(partial(timed, in_network, detector.runtime), detector.card)
+        watched = Detector(partial(timed, in_network, detector.runtime), detector.spec)
         for file in files:
             timed(whole, watched, file, _CONFIDENCE)
         return list(map(statistics.median, (in_network, whole)))
 
     ids = arena.split("test").class_ids
     found = [detector(file, SCORING_CONFIDENCE).as_coco(int(file.stem), ids) for file in files]
-    return Contender(detector.card.input_size, [row for rows in found for row in rows], one_pass)
+    return Contender(detector.spec.input_size, [row for rows in found for row in rows], one_pass)
 
 
 @contextmanager

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from killing import DRIVER_VICTIMS, RAY_VICTIMS, Kill, Repro, differences, disturbed, small_project
 
-from yoloforge import console
-from yoloforge.program import run_program
+from yoloforge.utils import console
+from yoloforge.utils.processes import run_program
 
 RAY_STAGES = ("search", "train")
 DRIVER_KILLS, RAY_KILLS = 5, 3

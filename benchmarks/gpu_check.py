@@ -139,18 +139,19 @@ def speed(record: Record, _: Path) -> None:
 
 def training(record: Record, data: Path) -> None:
     """`init --minutes`, and then what the stages do, with the loop in place of Ray Train."""
-    from yoloforge import console, scaffold
     from yoloforge.cli.init import for_dataset
-    from yoloforge.config import DataParams
-    from yoloforge.data.audit import audit
-    from yoloforge.models.storage import save_network
-    from yoloforge.pretrained.hub import DownloadError, download_backbone
-    from yoloforge.project import Project
+    from yoloforge.config.schema import DataParams
+    from yoloforge.data.audit.auditor import audit
+    from yoloforge.models.convert.hub import DownloadError, download_backbone
+    from yoloforge.models.weights import save_network
+    from yoloforge.project import scaffold
+    from yoloforge.project.choices import suggest
+    from yoloforge.project.jobs import JobFactory
+    from yoloforge.project.paths import Project
     from yoloforge.stages import anchors, evaluate, export, ingest, start
-    from yoloforge.training import suggest
     from yoloforge.training.devices import best_device
-    from yoloforge.training.job_maker import JobMaker
     from yoloforge.training.loop import train
+    from yoloforge.utils import console
 
     device, given = best_device(), {"data.source": str(data), "train.workers": 1}
     dataset = audit(DataParams(source=str(data)))
@@ -169,7 +170,7 @@ def training(record: Record, data: Path) -> None:
         return result
 
     def fit() -> None:
-        job, went_without = JobMaker(project, code="").job(project.params), []
+        job, went_without = JobFactory(project, code="").job(project.params), []
         for progress in console.track(train(job, device), "Training step", job.sampler.steps):
             went_without += progress.went_without
         speed = progress.steps_done * job.params.batch / progress.elapsed_s

@@ -22,12 +22,13 @@ import psutil
 from commands import ENVIRONMENT
 from PIL import Image, ImageDraw
 
-from yoloforge import console, scaffold
-from yoloforge.config import DataParams
-from yoloforge.data.examining import Examiner
-from yoloforge.data.folder import Folder
-from yoloforge.data.neighbours import Neighbours
-from yoloforge.data.reading import readings
+from yoloforge.config.schema import DataParams
+from yoloforge.data.audit.ann_index import AnnIndex
+from yoloforge.data.audit.scan import ImageScanner
+from yoloforge.data.formats.registry import readings
+from yoloforge.data.source.index import SourceIndex
+from yoloforge.project import scaffold
+from yoloforge.utils import console
 
 SIZE, BOXES, CLASSES = np.array([640, 480]), 7, 20
 COPY_EVERY, SHIFT_PX = 50, 12
@@ -131,12 +132,12 @@ def draw(data: Path, index: int) -> None:
 
 def search(data: Path, cache: Path) -> tuple[float, float, float]:
     """Its time, the share of planted pairs that it finds, and its time on one scene's frames."""
-    (dataset,) = readings(Folder.of(DataParams(source=str(data))))
-    signatures = [facts.signature for facts in Examiner(cache).facts(dataset.records)]
+    (dataset,) = readings(SourceIndex.of(DataParams(source=str(data))))
+    signatures = [facts.signature for facts in ImageScanner(cache).facts(dataset.records)]
     everyone = range(len(signatures))
 
     def timed(signatures: list[bytes]) -> tuple[float, np.ndarray]:
-        began, neighbours = time.perf_counter(), Neighbours(signatures)
+        began, neighbours = time.perf_counter(), AnnIndex(signatures)
         neighbours.nearest(everyone, everyone)
         return time.perf_counter() - began, neighbours.scenes
 

@@ -161,8 +161,8 @@ def differences(project: Path, reference: Path) -> list[str]:
 
 def small_project(folder: Path, **sections: dict) -> Path:
     """On a few of the demo's images."""
-    from yoloforge import scaffold
-    from yoloforge.params import flatten
+    from yoloforge.config.loading import flatten
+    from yoloforge.project import scaffold
 
     settings = dict(flatten(SMALL)) | dict(flatten(sections))
     scaffold.create_project(folder, scaffold.params_with(settings)[0], demo=True)

@@ -16,9 +16,9 @@ from search import FROM_SCRATCH, project_at, train_in_full
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
-from yoloforge import console
-from yoloforge.ablation.statistics import difference
-from yoloforge.program import run_program
+from yoloforge.search.ablation.statistics import difference
+from yoloforge.utils import console
+from yoloforge.utils.processes import run_program
 
 RANGES = {
     "train.lr": (0.002, 0.1),

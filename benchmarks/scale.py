@@ -21,23 +21,23 @@ from unittest import mock
 import numpy as np
 import torch
 
-from yoloforge import console
-from yoloforge.config import AugmentParams, DataParams, Design, TrainParams
-from yoloforge.data.audit import audit
-from yoloforge.data.writing import write_dataset
-from yoloforge.files import read_json, write_json
-from yoloforge.models.card import Card
-from yoloforge.models.families import FAMILIES, rescaled
-from yoloforge.program import run_program
-from yoloforge.training.decoded import DecodedSplit
+from yoloforge.config.schema import ArchConfig, AugmentParams, DataParams, TrainParams
+from yoloforge.data.audit.auditor import audit
+from yoloforge.data.shard_writer import write_dataset
+from yoloforge.models.architectures import PUBLISHED, rescaled
+from yoloforge.models.spec import ModelSpec
 from yoloforge.training.devices import best_device
 from yoloforge.training.job import Job
+from yoloforge.training.loader.cached_dataset import CachedDataset
+from yoloforge.training.loader.sampler import BATCHES_HELD
 from yoloforge.training.loop import train
-from yoloforge.training.sampling import BATCHES_HELD
 from yoloforge.training.step import Step
+from yoloforge.utils import console
+from yoloforge.utils.files import read_json, write_json
+from yoloforge.utils.processes import run_program
 
 SIZES, STEPS, BATCH = (2_000, 20_000), 200, 8
-MODEL = Design(width=0.25, resolution=256)
+MODEL = ArchConfig(width=0.25, resolution=256)
 
 
 class Run(NamedTuple):
@@ -53,15 +53,15 @@ def main() -> None:
     parser.add_argument("--scratch", help="a folder on the disk to measure, with 5 GB free")
     arguments, rows = parser.parse_args(), []
     checked = audit(DataParams(source=str(arguments.dataset)))
-    anchors = rescaled(FAMILIES[MODEL.name].anchors, 640, MODEL.resolution)
-    card = Card.of(MODEL, tuple(checked.classes), anchors)
+    anchors = rescaled(PUBLISHED[MODEL.name].anchors, 640, MODEL.resolution)
+    spec = ModelSpec.of(MODEL, tuple(checked.classes), anchors)
     params = TrainParams(batch=BATCH, augment=AugmentParams(first_size=1, plain_ending=0))
     for size in SIZES:
         with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
             dataset, cache = Path(scratch, "dataset"), Path(scratch, "cache")
             write_dataset(checked, dataset)
             repeat(dataset / "train.json", size)
-            job = Job(dataset=dataset, cache=cache, card=card, params=params, seed=0, code="")
+            job = Job(dataset=dataset, cache=cache, spec=spec, params=params, seed=0, code="")
             apart(job.decode_images)
             disk, memory = apart(from_disk, job), apart(from_memory, job)
         rows.append(
@@ -107,13 +107,13 @@ def from_disk(job: Job) -> Run:
 def from_memory(job: Job) -> Run:
     split = job.decoded("train")
     pixels = torch.from_numpy(np.fromfile(split.path, np.uint8)).view(-1, *[split.side] * 2, 3)
-    read = DecodedSplit.read
+    read = CachedDataset.read
 
-    def look_up(self: DecodedSplit, indices: Sequence[int], pinned: bool = False) -> torch.Tensor:
+    def look_up(self: CachedDataset, indices: Sequence[int], pinned: bool = False) -> torch.Tensor:
         batch = pixels[list(indices)] if self.path == split.path else read(self, indices)
         return batch.pin_memory() if pinned else batch
 
-    with mock.patch.object(DecodedSplit, "read", look_up):
+    with mock.patch.object(CachedDataset, "read", look_up):
         return timed(job)
 
 

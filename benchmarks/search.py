@@ -16,16 +16,16 @@ from typing import Any
 import joblib
 from contenders import run_logged
 
-from yoloforge import console
-from yoloforge.cluster.places import place_for
-from yoloforge.cluster.trials import run_round
-from yoloforge.files import file_digest, read_json
-from yoloforge.params import changed
-from yoloforge.program import run_program
-from yoloforge.project import Project
-from yoloforge.space import draws, settings_of
-from yoloforge.training.job_maker import JobMaker
-from yoloforge.training.timing import seconds_spent
+from yoloforge.config.loading import changed
+from yoloforge.config.search_space import draws, settings_of
+from yoloforge.integrations.ray.executors import executor_for
+from yoloforge.integrations.ray.trials import run_round
+from yoloforge.project.jobs import JobFactory
+from yoloforge.project.paths import Project
+from yoloforge.training.cpu_time import seconds_spent
+from yoloforge.utils import console
+from yoloforge.utils.files import file_digest, read_json
+from yoloforge.utils.processes import run_program
 
 FROM_SCRATCH = {"model.name": "yolov7-tiny", "model.depth": 1, "train.batch": 8}
 
@@ -124,13 +124,16 @@ def train_in_full(folder: Path, count: int) -> list[tuple[dict[str, Any], float]
     """The first draws of a project's search, each with its val AP after `train.epochs`."""
     with contextlib.chdir(folder):
         project = Project()
-        params, maker = project.params, JobMaker(project, file_digest(project.fingerprint("trial")))
+        params, maker = (
+            project.params,
+            JobFactory(project, file_digest(project.fingerprint("trial"))),
+        )
         alone = {"train.workers": 1, "train.val_every": params.train.epochs}
         drawn = list(islice(draws(params), count))
         jobs = [maker.job(changed(params, draw | alone, "a draw")) for draw in drawn]
-    with place_for(params.cluster) as place:
+    with executor_for(params.cluster) as executor:
         failures = run_round(
-            place, sorted(jobs, key=lambda job: -job.card.width * job.card.resolution)
+            executor, sorted(jobs, key=lambda job: -job.spec.width * job.spec.resolution)
         )
     return [
         (draw, 0 if job.key in failures else job.checkpoints.latest().best.val_ap)

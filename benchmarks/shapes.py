@@ -13,15 +13,17 @@ from pathlib import Path
 
 from PIL import Image
 
-from yoloforge import Detector, console
-from yoloforge.data.letterbox import Letterbox
-from yoloforge.data.store import Split
-from yoloforge.deploy.onnx_files import graph_of, save_onnx
-from yoloforge.deploy.runtimes import as_input
-from yoloforge.evaluation.detections import SCORING_CONFIDENCE, Detections, select
-from yoloforge.evaluation.scoring import score
-from yoloforge.models.storage import load_network
-from yoloforge.program import run_program
+from yoloforge import Detector
+from yoloforge.data.shards import Split
+from yoloforge.evaluation.coco_scores import score
+from yoloforge.export.onnx_file import graph_of, save_onnx
+from yoloforge.inference.postprocessing import SCORING_CONFIDENCE, postprocess
+from yoloforge.inference.runtimes import as_input
+from yoloforge.models.weights import load_network
+from yoloforge.structures.detections import Detections
+from yoloforge.structures.window import Window
+from yoloforge.utils import console
+from yoloforge.utils.processes import run_program
 
 _TURNS = 20
 _SETTLING_S = 0.2
@@ -64,7 +66,7 @@ def main() -> None:
         )
         for name, detect in contenders.items()
     ]
-    console.say("The usual input is {} by {} px.".format(*exported.card.input_size))
+    console.say("The usual input is {} by {} px.".format(*exported.spec.input_size))
     header = "landscape AP", "portrait AP", "landscape ms", "portrait ms", "landscape ratio"
     console.table(["input", *header], rows)
 
@@ -73,18 +75,18 @@ def in_one_input(detector: Detector) -> Detect:
     """As a runtime does that gives every image the usual input."""
 
     def detect(image: Image.Image, confidence: float) -> Detections:
-        frame = Letterbox(image.size, detector.card.input_size)
+        frame = Window(image.size, detector.spec.input_size)
         boxes, scores = detector.runtime(as_input(frame.pixels(image)[None]))
-        return select(boxes[0], scores[0], frame, detector.card, confidence)
+        return postprocess(boxes[0], scores[0], frame, detector.spec, confidence)
 
     return detect
 
 
 def as_square(weights: Path) -> Detector:
     network = load_network(weights)
-    network.card = replace(network.card, extent=(1.0, 1.0))
+    network.spec = replace(network.spec, extent=(1.0, 1.0))
     with tempfile.TemporaryDirectory() as scratch:
-        save_onnx(graph_of(network), network.card, file := Path(scratch, "model.onnx"))
+        save_onnx(graph_of(network), network.spec, file := Path(scratch, "model.onnx"))
         return Detector.load(file)
 
 

@@ -18,19 +18,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from yoloforge import console
-from yoloforge.config import AugmentParams, Design, SpeedParams, TrainParams
-from yoloforge.data.store import Split
-from yoloforge.models.card import Card
+from yoloforge.config.schema import ArchConfig, AugmentParams, SpeedParams, TrainParams
+from yoloforge.data.shards import Split
 from yoloforge.models.network import Network
-from yoloforge.training import devices, suggest
-from yoloforge.training.decoded import DecodedSplit, Labels
-from yoloforge.training.forecast import Workload
-from yoloforge.training.graphs import WARM_UP_STEPS, replayed_where_possible
-from yoloforge.training.pool import Feed
-from yoloforge.training.sampling import Sampler
-from yoloforge.training.schedule import Schedule
+from yoloforge.models.spec import ModelSpec
+from yoloforge.project.choices import suggest
+from yoloforge.project.choices.forecast import Workload
+from yoloforge.training import devices
+from yoloforge.training.cuda_graphs import WARM_UP_STEPS, graphed_where_possible
+from yoloforge.training.loader.batch_loader import BatchLoader
+from yoloforge.training.loader.cached_dataset import CachedDataset, Labels
+from yoloforge.training.loader.sampler import Sampler
+from yoloforge.training.optim.schedule import Schedule
 from yoloforge.training.step import Step, in_bfloat16
+from yoloforge.utils import console
 
 DEVICE = devices.best_device()
 ON_GPU = DEVICE.type == "cuda"
@@ -39,9 +40,9 @@ IMAGES, ROUNDS, ROUND_S = 256, 7, 0.3
 MODELS = [(suggest.usual_model(on_gpu=ON_GPU), 32 if IS_LARGE else 16 if ON_GPU else 8)]
 """Each with its batch. The first is what `init` chooses."""
 MODELS += (
-    [(Design(), 32), (Design(name="yolov7"), 16)]
+    [(ArchConfig(), 32), (ArchConfig(name="yolov7"), 16)]
     if ON_GPU
-    else [(Design(width=0.5, resolution=320), 16)]
+    else [(ArchConfig(width=0.5, resolution=320), 16)]
 )
 
 
@@ -80,14 +81,14 @@ def variants() -> dict[str, SpeedParams]:
 
 
 def timings(
-    model: Design, batch: int, speeds: dict[str, SpeedParams], classes: int = 80
+    model: ArchConfig, batch: int, speeds: dict[str, SpeedParams], classes: int = 80
 ) -> dict[str, Timing]:
     """Prints them too."""
-    card, found = Workload([], classes, 0).card(model), {}
+    spec, found = Workload([], classes, 0).spec(model), {}
     for name, speed in console.track(speeds.items(), f"Timing {model.name}", len(speeds)):
         params = TrainParams(batch=batch, speed=speed, augment=AugmentParams(first_size=1))
         with tempfile.TemporaryDirectory() as scratch:
-            found[name] = measure(card, params, Path(scratch))
+            found[name] = measure(spec, params, Path(scratch))
         gc.collect()  # or a GPU would hold this network while it takes the next
     over = f" over {model.backbone}" if model.backbone else ""
     console.say(f"{model.name}{over} at {model}, batch {batch}, {classes} classes:")
@@ -96,25 +97,25 @@ def timings(
     return found
 
 
-def measure(card: Card, params: TrainParams, scratch: Path) -> Timing:
+def measure(spec: ModelSpec, params: TrainParams, scratch: Path) -> Timing:
     """The two take turns, so that a change in the machine's speed falls on both."""
     devices.prepare(DEVICE, deterministic=params.speed.deterministic)
-    side, rng = card.resolution, np.random.default_rng(0)
+    side, rng = spec.resolution, np.random.default_rng(0)
     box_counts = rng.geometric(1 / 7.3, IMAGES).tolist()  # COCO's mean
     (path := scratch / "pixels").write_bytes(rng.bytes(IMAGES * side * side * 3))
-    labels = Labels.made_up(box_counts, len(card.classes), side)
-    split = DecodedSplit(Split(scratch, "train"), side, labels, path)
-    sampler = Sampler.of(replace(params, epochs=1000), card, IMAGES, seed=0)
-    feed, schedule = Feed(split, sampler, 0, DEVICE), Schedule(sampler.steps, params.lr)
-    plain = Step(Network(card), feed.pool, params, schedule)
-    step = replayed_where_possible(plain, params, DEVICE, refuse)
+    labels = Labels.made_up(box_counts, len(spec.classes), side)
+    split = CachedDataset(Split(scratch, "train"), side, labels, path)
+    sampler = Sampler.of(replace(params, epochs=1000), spec, IMAGES, seed=0)
+    feed, schedule = BatchLoader(split, sampler, 0, DEVICE), Schedule(sampler.steps, params.lr)
+    plain = Step(Network(spec), feed.pool, params, schedule)
+    step = graphed_where_possible(plain, params, DEVICE, refuse)
     draws, indices = feed.draws(0), count()
 
     def whole() -> None:
         step(next(draws), schedule.rates(next(indices)).to(DEVICE, non_blocking=True), side)
 
     start_up_s = seconds(whole, WARM_UP_STEPS + 1)
-    seconds(bare := bare_pass(card, params, sampler), WARM_UP_STEPS + 1)
+    seconds(bare := bare_pass(spec, params, sampler), WARM_UP_STEPS + 1)
     steps = max(2, round(ROUND_S * 2 / seconds(whole, 2)))
     feed.waited_s = 0
     rounds = [[seconds(run, steps) for run in (whole, bare)] for _ in range(ROUNDS)]
@@ -125,18 +126,18 @@ def measure(card: Card, params: TrainParams, scratch: Path) -> Timing:
     return Timing(*(round(figure, 3) for figure in figures))
 
 
-def bare_pass(card: Card, params: TrainParams, sampler: Sampler) -> Callable[[], None]:
-    network = Network(card).to(DEVICE, memory_format=torch.channels_last)
+def bare_pass(spec: ModelSpec, params: TrainParams, sampler: Sampler) -> Callable[[], None]:
+    network = Network(spec).to(DEVICE, memory_format=torch.channels_last)
     forward = in_bfloat16(network, DEVICE) if params.speed.mixed_precision else network
-    images = torch.rand(params.batch, card.resolution, card.resolution, 3, device=DEVICE)
+    images = torch.rand(params.batch, spec.resolution, spec.resolution, 3, device=DEVICE)
 
     def both_ways(*_: object) -> None:
         logits = forward(images.permute(0, 3, 1, 2)).lead
         torch.autograd.grad(logits.mean(), list(network.parameters()))
 
     always_a_graph = replace(params, speed=SpeedParams())
-    run = replayed_where_possible(both_ways, always_a_graph, DEVICE, refuse)
-    unused = sampler.draw(0).to(DEVICE), torch.zeros(3, device=DEVICE), card.resolution
+    run = graphed_where_possible(both_ways, always_a_graph, DEVICE, refuse)
+    unused = sampler.draw(0).to(DEVICE), torch.zeros(3, device=DEVICE), spec.resolution
     return lambda: run(*unused)
 
 

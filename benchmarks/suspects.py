@@ -18,18 +18,20 @@ import numpy as np
 from commands import ENVIRONMENT
 from pycocotools import mask
 
-from yoloforge import console, scaffold
-from yoloforge.config import DataParams
-from yoloforge.data.audit import Audit, audit
-from yoloforge.data.exporting import export_dataset
+from yoloforge.config.loading import parse_assignments
+from yoloforge.config.schema import DataParams
+from yoloforge.data.audit.auditor import Audit, audit
 from yoloforge.data.fixes import Fix, edit_fixes
-from yoloforge.data.records import SPLITS, Box, Checked, Label
-from yoloforge.data.store import Split, to_xywh
-from yoloforge.data.writing import write_dataset
-from yoloforge.evaluation.suspects import KINDS
-from yoloforge.files import read_json
-from yoloforge.params import parse_assignments
-from yoloforge.program import run_program
+from yoloforge.data.label_export import export_dataset
+from yoloforge.data.records import SPLITS, Checked, Label
+from yoloforge.data.shard_writer import write_dataset
+from yoloforge.data.shards import Split
+from yoloforge.evaluation.label_issues import KINDS
+from yoloforge.project import scaffold
+from yoloforge.structures.box_formats import Box, to_xywh
+from yoloforge.utils import console
+from yoloforge.utils.files import read_json
+from yoloforge.utils.processes import run_program
 
 SHARE, FOLDS = 0.05, 4
 

@@ -13,11 +13,11 @@ import torch
 from contenders import BATCH, PEERS, Arena, Result, install_peers, ours, peer
 from matplotlib.figure import Figure
 
-from yoloforge import console
-from yoloforge.files import digest, file_digest, read_json, write_json
-from yoloforge.program import run_program
+from yoloforge.integrations.ray.version import exact_version
 from yoloforge.training.devices import best_device
-from yoloforge.version import exact_version
+from yoloforge.utils import console
+from yoloforge.utils.files import digest, file_digest, read_json, write_json
+from yoloforge.utils.processes import run_program
 
 OURS = "yoloforge"
 

@@ -20,8 +20,9 @@ from killing import ENVIRONMENT, Repro, differences, small_project
 from pyarrow import fs
 
 import yoloforge
-from yoloforge import console, scaffold
-from yoloforge.program import run_program
+from yoloforge.project import scaffold
+from yoloforge.utils import console
+from yoloforge.utils.processes import run_program
 
 S3, HEAD = "10.9.0.1", "10.9.0.2"
 SECRETS = {name: secrets.token_hex(20) for name in ("AWS_SECRET_ACCESS_KEY", "RAY_AUTH_TOKEN")}

@@ -16,23 +16,23 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from yoloforge import console
-from yoloforge.cluster.places import Place
-from yoloforge.cluster.runtime import local_ray
-from yoloforge.cluster.shares import Share
-from yoloforge.cluster.workers import run_on_workers
-from yoloforge.config import AugmentParams, DataParams, Design, TrainParams
-from yoloforge.data.audit import audit
-from yoloforge.data.writing import write_dataset
-from yoloforge.models.card import Card
-from yoloforge.models.families import FAMILIES, rescaled
+from yoloforge.config.schema import ArchConfig, AugmentParams, DataParams, TrainParams
+from yoloforge.data.audit.auditor import audit
+from yoloforge.data.shard_writer import write_dataset
+from yoloforge.integrations.ray.executors import Executor
+from yoloforge.integrations.ray.resources import WorkerResources
+from yoloforge.integrations.ray.runtime import local_ray
+from yoloforge.integrations.ray.workers import run_on_workers
+from yoloforge.models.architectures import PUBLISHED, rescaled
 from yoloforge.models.network import Network
+from yoloforge.models.spec import ModelSpec
 from yoloforge.training import devices
 from yoloforge.training.job import Job
-from yoloforge.training.pool import Feed
+from yoloforge.training.loader.batch_loader import BatchLoader
 from yoloforge.training.step import Step
+from yoloforge.utils import console
 
-DEMOS, LARGER = Design(width=0.25, resolution=160), Design(width=0.5, resolution=320)
+DEMOS, LARGER = ArchConfig(width=0.25, resolution=160), ArchConfig(width=0.5, resolution=320)
 CASES = [(DEMOS, 16, 50), (DEMOS, 64, 12), (LARGER, 16, 12), (LARGER, 64, 8)]
 """Model, batch and steps."""
 TURNS, WARM_UP, CPU = 3, 3, torch.device("cpu")
@@ -50,17 +50,17 @@ def main() -> None:
         medians = np.median([one, two, two / one], axis=1).T.tolist()
         rows = [(str(m), batch, *own) for (m, batch, _), own in zip(CASES, medians, strict=True)]
         console.table(["yolov7-tiny", "batch", "one worker, images/s", "two", "ratio"], rows)
-        rows = [(n, *costs(job_of(Design(name=n), scratch))) for n in ("yolov7-tiny", "yolov7")]
+        rows = [(n, *costs(job_of(ArchConfig(name=n), scratch))) for n in ("yolov7-tiny", "yolov7")]
     header = "s/image", "GFLOPs/image", "s/step", "GFLOPs/step", "operators", "gradient, MB"
     console.table(["at 640 px, on one core", *header], rows)
 
 
-def job_of(model: Design, scratch: Path) -> Job:
-    anchors = rescaled(FAMILIES[model.name].anchors, 640, model.resolution)
-    card = Card.of(model, tuple(map(str, range(80 if model.width == 1 else 8))), anchors)
+def job_of(model: ArchConfig, scratch: Path) -> Job:
+    anchors = rescaled(PUBLISHED[model.name].anchors, 640, model.resolution)
+    spec = ModelSpec.of(model, tuple(map(str, range(80 if model.width == 1 else 8))), anchors)
     params = TrainParams(batch=16, epochs=100, augment=AugmentParams(first_size=1))
     return Job(
-        dataset=scratch / "dataset", cache=scratch, card=card, params=params, seed=0, code=""
+        dataset=scratch / "dataset", cache=scratch, spec=spec, params=params, seed=0, code=""
     )
 
 
@@ -74,14 +74,14 @@ def speeds(workers: int, scratch: Path) -> list[float]:
             range(batch * steps, 800),
         )
         job = replace(job, params=params, left_out=tuple(unused), code=str(time.time()))
-        works.append(Place().work(replace(job, scored_epochs=(params.epochs,)), until_epoch=1))
+        works.append(Executor().work(replace(job, scored_epochs=(params.epochs,)), until_epoch=1))
 
     def timed(device: torch.device) -> Iterator[float]:
         for work, (_, batch, _) in zip(works, CASES, strict=True):
             if done := list(work(device))[WARM_UP - 1 : -1]:
                 yield batch * (len(done) - 1) / (done[-1].elapsed_s - done[0].elapsed_s)
 
-    return list(run_on_workers(timed, workers, Share(1, 0), Place()))
+    return list(run_on_workers(timed, workers, WorkerResources(1, 0), Executor()))
 
 
 class Operators(TorchDispatchMode):
@@ -100,8 +100,8 @@ def costs(job: Job) -> tuple[float, float, float, float, int, float]:
     seconds, gflops = [], []
     for batch in (1, 3):
         own = replace(job, params=replace(job.params, batch=batch))
-        feed = Feed(own.decoded("train"), own.sampler, 0, CPU)
-        step = Step(Network(own.card), feed.pool, own.params, own.schedule)
+        feed = BatchLoader(own.decoded("train"), own.sampler, 0, CPU)
+        step = Step(Network(own.spec), feed.pool, own.params, own.schedule)
         arguments = next(feed.draws(0)), own.schedule.rates(0), 640
         with FlopCounterMode(display=False) as flops, Operators() as operators:
             step(*arguments)

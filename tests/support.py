@@ -17,20 +17,20 @@ from PIL import Image, ImageDraw
 from torch import nn
 from typer.testing import CliRunner
 
-from yoloforge import console
 from yoloforge.cli.main import app
-from yoloforge.config import ASSIGNERS_OF, DataParams, Design, TrainParams
-from yoloforge.data import audit as auditing
-from yoloforge.data.store import Split
-from yoloforge.data.writing import write_dataset
+from yoloforge.config.schema import ASSIGNERS_OF, ArchConfig, DataParams, TrainParams
+from yoloforge.data.audit import auditor as auditing
+from yoloforge.data.shard_writer import write_dataset
+from yoloforge.data.shards import Split
 from yoloforge.errors import YoloforgeError
-from yoloforge.models.card import Card
-from yoloforge.models.families import FAMILIES, rescaled
-from yoloforge.models.head import Implicit
+from yoloforge.models.architectures import PUBLISHED, rescaled
+from yoloforge.models.heads import Implicit
 from yoloforge.models.network import Network
-from yoloforge.training.augment import Targets
-from yoloforge.training.gpus import find_gpus
+from yoloforge.models.spec import ModelSpec
+from yoloforge.structures.targets import Targets
 from yoloforge.training.job import Job
+from yoloforge.utils import console
+from yoloforge.utils.gpus import find_gpus
 
 REPOSITORY = Path(__file__).parents[1]
 CPU = torch.device("cpu")
@@ -145,17 +145,17 @@ def ingest(source, folder):
     return folder
 
 
-def small_card(classes=2, name="yolov7-tiny", resolution=64, **changes):
+def small_spec(classes=2, name="yolov7-tiny", resolution=64, **changes):
     """Its anchors suit boxes that fill much of the input."""
-    family = FAMILIES[name]
+    family = PUBLISHED[name]
     stretch = 4 if family.resolution == 640 else 1
-    design = Design(name=name, width=0.125, resolution=resolution)
-    card = Card.of(
+    design = ArchConfig(name=name, width=0.125, resolution=resolution)
+    spec = ModelSpec.of(
         replace(design, anchor_free=changes.get("anchor_free", False)),
         classes=tuple(f"class {k}" for k in range(classes)),
         anchors=rescaled(family.anchors, family.resolution, stretch * resolution),
     )
-    return replace(card, **changes)
+    return replace(spec, **changes)
 
 
 HEADS = {"yolov7": {}, "yolov2": {"name": "yolov2"}, "anchor-free": {"anchor_free": True}}
@@ -169,7 +169,7 @@ def pad(boxes, classes, ignored=None):
     return Targets(
         boxes=torch.tensor([[*b, *junk][:room] for b in boxes]),
         classes=torch.tensor([[*c, *[0] * (room - len(c))] for c in classes]),
-        real=torch.tensor([[i < len(b) for i in range(room)] for b in boxes]),
+        valid=torch.tensor([[i < len(b) for i in range(room)] for b in boxes]),
         ignored=torch.zeros(len(boxes), 1, 4) if ignored is None else torch.tensor(ignored),
     )
 
@@ -191,10 +191,10 @@ def terms_of(loss, logits, targets, warming_up=0.0):
     return loss(logits, targets, loss.assign(logits, targets), torch.tensor(warming_up))
 
 
-def make_job(dataset, cache, seed=0, card=None, **params):
-    card = replace(card or small_card(aux=True), classes=tuple(Split(dataset, "train").class_ids))
+def make_job(dataset, cache, seed=0, spec=None, **params):
+    spec = replace(spec or small_spec(aux=True), classes=tuple(Split(dataset, "train").class_ids))
     return Job(
-        dataset=dataset, cache=cache, card=card, params=TrainParams(**params), seed=seed, code=""
+        dataset=dataset, cache=cache, spec=spec, params=TrainParams(**params), seed=seed, code=""
     )
 
 
@@ -205,20 +205,20 @@ def stopped_at(step, job):
         from unittest import mock
 
         from yoloforge.training import loop
-        from yoloforge.training.checkpoint import Shelf
+        from yoloforge.training.checkpoint import CheckpointStore
 
-        def put(shelf, checkpoint):
+        def put(checkpoint_store, checkpoint):
             if checkpoint.steps == step:
-                save(shelf, checkpoint)
+                save(checkpoint_store, checkpoint)
 
         def sides(sampler, index):
             if index == step:
                 raise InterruptedError
             return side(sampler, index)
 
-        save, side = Shelf.put, type(job.sampler).side
+        save, side = CheckpointStore.put, type(job.sampler).side
         with (
-            mock.patch.object(Shelf, "put", put),
+            mock.patch.object(CheckpointStore, "put", put),
             mock.patch.object(type(job.sampler), "side", sides),
             mock.patch.object(loop, "_SAVING_SHARE", 1e9),
             suppress(InterruptedError),
@@ -229,10 +229,10 @@ def stopped_at(step, job):
 
 
 @torch.no_grad()
-def used_network(card):
+def used_network(spec):
     """As if trained: fresh statistics and implicit vectors would hide mistakes in folding."""
     torch.manual_seed(0)
-    network = Network(card)
+    network = Network(spec)
     for module in network.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.weight.uniform_(1.0, 2.0), module.running_var.uniform_(0.5, 1.0)
@@ -248,11 +248,16 @@ def blotches(size, seed=0):
 
 
 def export_to(folder, network, opset=18, nms=False):
-    from yoloforge.deploy.export import Files, export  # which takes seconds to load
-    from yoloforge.deploy.onnx_files import graph_of
+    from yoloforge.export.exporter import (
+        ExportFiles,  # which takes seconds to load
+        export,
+    )
+    from yoloforge.export.onnx_file import graph_of
 
     images = list(map(blotches, [(1280, 720), (333, 500), (17, 900)]))
-    files = Files(*(folder / f"model.{kind}" for kind in ("safetensors", "onnx", "dynamic.onnx")))
+    files = ExportFiles(
+        *(folder / f"model.{kind}" for kind in ("safetensors", "onnx", "dynamic.onnx"))
+    )
     export(network, graph_of(network.fused(), opset), images, files, nms=nms)
     return folder
 

@@ -1,6 +1,6 @@
 from support import REPOSITORY
 
-from yoloforge.yaml_files import read_yaml
+from yoloforge.utils.yaml_files import read_yaml
 
 DOCKER = REPOSITORY / "docker"
 

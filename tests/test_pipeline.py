@@ -37,16 +37,16 @@ from support import (
 )
 
 from yoloforge import Detector
-from yoloforge.deploy.quantising import quantised
 from yoloforge.errors import ModelError
-from yoloforge.evaluation.scoring import score
-from yoloforge.project import Project
-from yoloforge.reporting.database import fiftyone_has_mongod, find_mongod
-from yoloforge.reporting.serving import free_port
-from yoloforge.scaffold import params_with
+from yoloforge.evaluation.coco_scores import score
+from yoloforge.export.int8 import quantised
+from yoloforge.integrations.fiftyone.database import fiftyone_has_mongod, find_mongod
+from yoloforge.project.paths import Project
+from yoloforge.project.scaffold import params_with
 from yoloforge.stages import evaluate, export
 from yoloforge.stages.fingerprint import STAGES
-from yoloforge.training.gpus import Gpu, Gpus
+from yoloforge.utils.gpus import Gpu, Gpus
+from yoloforge.utils.servers import free_port
 
 CLASSES = ("=1+1 (parked)", "<script>alert(1)</script>")
 SETTINGS = {
@@ -149,7 +149,7 @@ def test_case_31_int8_keeps_its_scores_and_the_report_has_every_export(project):
     ]
     assert score(labels, found).scores["ap"] == pytest.approx(exports["INT8"]["ap"], abs=1e-6)
     assert exports["INT8"]["ap"] > ap - 0.1 > 0.1
-    images = np.random.default_rng(0).random((2, 3, *detector.card.input_size[::-1]), np.float32)
+    images = np.random.default_rng(0).random((2, 3, *detector.spec.input_size[::-1]), np.float32)
     for output in detector.runtime(images):
         assert len(np.unique(output)) > 256  # more than eight bits could hold
     graph = onnx.load(file).graph
@@ -162,7 +162,7 @@ def test_int8_that_loses_too_much_fails_the_stage(copy, monkeypatch):
     def too_dark(graph, batches):
         return quantised(graph, (batch / 100 for batch in batches))
 
-    monkeypatch.chdir(copy), monkeypatch.setattr("yoloforge.deploy.quantising.quantised", too_dark)
+    monkeypatch.chdir(copy), monkeypatch.setattr("yoloforge.export.int8.quantised", too_dark)
     shutil.rmtree("build/export")
     with pytest.raises(ModelError, match=r"INT8 loses 0\.\d+ of val AP .* export\.int8_max_loss"):
         export.run(Project())
@@ -186,9 +186,9 @@ def test_with_a_gpu_the_cpu_scores_few_images_and_the_scores_are_the_same(
 
     (copy / "build/export/model.int8.onnx").unlink()
     write(copy / "build/export/model.int8.onnx", "a file of 0.1.0, where there is now a link")
-    card, models = export.write_exports(Project())
+    spec, models = export.write_exports(Project())
     assert len({round(own.ap, 3) for _, own in models.values()}) == 1 and list(models)[-1] == "ONNX"
-    assert card == Detector.load(project / "build/export/model.onnx").card
+    assert spec == Detector.load(project / "build/export/model.onnx").spec
     for name, scored in evaluate.score_export(Project()).items():
         assert scored.scores == pytest.approx(
             load(project / "reports/metrics.json")[name], abs=1e-3
@@ -231,16 +231,16 @@ print(json.dumps(result))
 
 
 def test_the_winner_is_trained_exported_and_scored(project):
-    best, card = (
+    best, spec = (
         load(project / "build/search/best.json"),
-        Detector.load(project / "build/export/model.onnx").card,
+        Detector.load(project / "build/export/model.onnx").spec,
     )
-    assert (card.depth, card.width, card.resolution) == (
+    assert (spec.depth, spec.width, spec.resolution) == (
         best["depth"],
         best["width"],
         best["resolution"],
     )
-    assert card.classes == CLASSES
+    assert spec.classes == CLASSES
     trials = list(csv.DictReader((project / "reports/search.csv").read_text().splitlines()))
     assert sorted(t["status"] for t in trials) == ["failed", "finished", "winner"]
     assert best["train.lr"] == load(project / "build/train/run.json")["params"]["train.lr"] < 1
@@ -281,7 +281,7 @@ def test_the_predictor_finds_what_the_report_counts(project):
     assert (
         sum(len(i["detections"]) for i in json.loads(output)) == val["hits"] + val["false_alarms"]
     )
-    assert errors["confidence"] == Detector.load(model).card.confidence != 0.25
+    assert errors["confidence"] == Detector.load(model).spec.confidence != 0.25
 
 
 def test_a_model_is_scored_on_another_folder(project, tmp_path):

@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from yoloforge.offline import keep_libraries_offline
 from yoloforge.release import __version__
+from yoloforge.utils.libraries import keep_libraries_offline
 
 if TYPE_CHECKING:
-    from yoloforge.deploy.detector import Detector
+    from yoloforge.inference.detector import Detector
 
 __all__ = ["Detector", "__version__"]
 
@@ -17,5 +17,5 @@ keep_libraries_offline()
 def __getattr__(name: str) -> Any:
     """Loads `Detector` on first use, so that importing the package costs nothing."""
     if name == "Detector":
-        return import_module("yoloforge.deploy.detector").Detector
+        return import_module("yoloforge.inference.detector").Detector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

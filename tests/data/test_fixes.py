@@ -4,11 +4,11 @@ import pytest
 from support import audit, easy_dataset, ingest, write
 from writers import SPLITS, add_image, contents, found, random_images, scene, splits_of, write_voc
 
-from yoloforge.data.exporting import export_dataset
 from yoloforge.data.fixes import Fix, edit_fixes, read_fixes
+from yoloforge.data.label_export import export_dataset
 from yoloforge.data.records import Label
-from yoloforge.data.store import Split
-from yoloforge.data.writing import coco_labels
+from yoloforge.data.shard_writer import coco_labels
+from yoloforge.data.shards import Split
 from yoloforge.errors import DatasetError
 
 CAT, DOG = Label("cat", (48, 36, 112, 84)), Label("dog", (1, 2, 30, 40))

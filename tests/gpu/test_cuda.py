@@ -11,27 +11,28 @@ import pytest
 import torch
 from simulated_cuda import SimulatedCuda
 
-from yoloforge.config import (
+from yoloforge.config.schema import (
     ASSIGNERS_OF,
+    ArchConfig,
     AugmentParams,
-    Design,
     LossParams,
     SpeedParams,
     TrainParams,
 )
-from yoloforge.data.letterbox import Letterbox
-from yoloforge.evaluation.batched import select_on_device
-from yoloforge.evaluation.detections import SCORING_CONFIDENCE, select
+from yoloforge.inference.batched import postprocess_on_device
+from yoloforge.inference.postprocessing import SCORING_CONFIDENCE, postprocess
 from yoloforge.models.network import Network
-from yoloforge.training import devices, suggest
-from yoloforge.training.decoded import DecodedSplit, Labels
-from yoloforge.training.forecast import Workload
-from yoloforge.training.graphs import Replayed, replayed_where_possible
+from yoloforge.project.choices import suggest
+from yoloforge.project.choices.forecast import Workload
+from yoloforge.structures.window import Window
+from yoloforge.training import devices
+from yoloforge.training.cuda_graphs import GraphedStep, graphed_where_possible
+from yoloforge.training.loader.batch_loader import BatchLoader
+from yoloforge.training.loader.cached_dataset import CachedDataset, Labels
+from yoloforge.training.loader.sampler import Sampler
 from yoloforge.training.memory import Footprint
-from yoloforge.training.optimiser import orthogonalise
-from yoloforge.training.pool import Feed
-from yoloforge.training.sampling import Sampler
-from yoloforge.training.schedule import Schedule
+from yoloforge.training.optim.optimisers import orthogonalise
+from yoloforge.training.optim.schedule import Schedule
 from yoloforge.training.step import Step
 
 DEVICE, CPU = devices.best_device(), torch.device("cpu")
@@ -39,7 +40,7 @@ ON_GPU = DEVICE.type == "cuda"
 needs_a_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 WORK = Workload([0, 1, 3, 9] * 10, classes=3, val_images=0)
-SMALL = Design(width=0.125, depth=0.5, resolution=128, aux=True)
+SMALL = ArchConfig(width=0.125, depth=0.5, resolution=128, aux=True)
 HEADS = {"yolov7": {}, "yolov2": {"name": "yolov2"}, "anchor-free": {"anchor_free": True}}
 OF_INIT = replace(suggest.usual_model(on_gpu=ON_GPU), resolution=128)
 SIDES = [64, 64, 64, 96, 96, 96, 64, 96]  # each graph comes back after the other has run
@@ -53,7 +54,7 @@ def graphs(monkeypatch):
 @pytest.fixture
 def split(tmp_path):
     (tmp_path / "pixels").write_bytes(np.random.default_rng(0).bytes(40 * 128 * 128 * 3))
-    return DecodedSplit(None, 128, Labels.made_up(WORK.box_counts, 3, 128), tmp_path / "pixels")
+    return CachedDataset(None, 128, Labels.made_up(WORK.box_counts, 3, 128), tmp_path / "pixels")
 
 
 def settings(assigner=None, batch=4, **speed):
@@ -65,12 +66,12 @@ def trained(split, design, params, sides, device=DEVICE, tell=pytest.fail):
     """By default, a run that goes without anything fails."""
     devices.prepare(device, deterministic=True)
     torch.manual_seed(0)
-    card, schedule = WORK.card(design), Schedule(100, 0.008)
-    feed = Feed(split, Sampler.of(params, card, 40, 0), 0, device)
-    step = Step(Network(card), feed.pool, params, schedule)
-    take = replayed_where_possible(step, params, device, tell)
+    spec, schedule = WORK.spec(design), Schedule(100, 0.008)
+    feed = BatchLoader(split, Sampler.of(params, spec, 40, 0), 0, device)
+    step = Step(Network(spec), feed.pool, params, schedule)
+    take = graphed_where_possible(step, params, device, tell)
     if params.speed.cuda_graphs and not ON_GPU:
-        take = Replayed(take, tell)
+        take = GraphedStep(take, tell)
     for index, (side, draw) in enumerate(zip(sides, feed.draws(0), strict=False)):
         take(draw, schedule.rates(index).to(device), side)
     return step
@@ -123,16 +124,16 @@ def test_nms_on_the_device_keeps_what_the_predictor_does():
     torch.manual_seed(0)
     corners = 100 * torch.rand(3, 900, 2)
     boxes, scores = torch.cat([corners, corners + 25], -1), torch.rand(3, 900, 3) ** 8
-    card, frames = WORK.card(SMALL), [Letterbox((640, 360), (128, 128))] * 3
-    found = select_on_device(boxes.to(DEVICE), scores.to(DEVICE), frames, card)
+    spec, frames = WORK.spec(SMALL), [Window((640, 360), (128, 128))] * 3
+    found = postprocess_on_device(boxes.to(DEVICE), scores.to(DEVICE), frames, spec)
     for ours, *outputs in zip(found, boxes.numpy(), scores.numpy(), frames, strict=True):
-        assert list(ours) == list(select(*outputs, card, SCORING_CONFIDENCE))
+        assert list(ours) == list(postprocess(*outputs, spec, SCORING_CONFIDENCE))
 
 
 @needs_a_gpu
 def test_no_copy_lands_on_images_that_a_slow_step_still_reads(split):
-    sampler = Sampler.of(TrainParams(), Design(resolution=128), 40, 0)
-    feed, seen = Feed(split, sampler, 0, DEVICE), []
+    sampler = Sampler.of(TrainParams(), ArchConfig(resolution=128), 40, 0)
+    feed, seen = BatchLoader(split, sampler, 0, DEVICE), []
     for _, draw in zip(range(40), feed.draws(0), strict=False):
         torch.cuda._sleep(10**7)
         seen.append((draw.images, feed.pool.batches.flatten(0, 1)[draw.places]))
@@ -163,7 +164,7 @@ def test_many_sizes_take_the_memory_of_the_largest(split):
 def test_a_step_fits_the_memory_that_init_allows_for_it(split, bfloat16):
     design = replace(OF_INIT, resolution=640)
     params = settings(batch=8, mixed_precision=bfloat16 and devices.has_bfloat16(DEVICE))
-    footprint = Footprint.of(WORK.card(design), params, WORK.box_counts)
+    footprint = Footprint.of(WORK.spec(design), params, WORK.box_counts)
     context_bytes = 3 * 10**8  # which the allocator does not count
     assert peak_bytes(split, design, params, [640]) + context_bytes < footprint.least_card(8)
 

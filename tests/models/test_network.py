@@ -6,19 +6,19 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import run, small_card, used_network
+from support import run, small_spec, used_network
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from yoloforge.errors import ModelError, ParamsError
-from yoloforge.files import digest
-from yoloforge.models import card as card_module
-from yoloforge.models.blocks import Foldable, RepConv
+from yoloforge.models import spec as card_module
 from yoloforge.models.cost import cost_by_part, cost_of
-from yoloforge.models.grid import Yolov7Grid
-from yoloforge.models.network import Network, outline
-from yoloforge.models.storage import load_network, save_network
-from yoloforge.models.yolov2 import DarknetReorg
+from yoloforge.models.decoders import Yolov7Decoder
+from yoloforge.models.families.yolov2 import DarknetReorg
+from yoloforge.models.layers import Fusable, RepConv
+from yoloforge.models.network import Network, build_meta_model
+from yoloforge.models.weights import load_network, save_network
+from yoloforge.utils.files import digest
 
 NAMES = ["yolov7-tiny", "yolov7", "yolov7-e6e", "yolov2"]
 STRIDES = (8, 16, 32)
@@ -39,19 +39,19 @@ MOBILENET = "mobilenetv4_conv_small.e2400_r224_in1k"
 )
 def test_published_sizes(name, training, deploy, gflops, with_three_classes):
     has_four_levels = name.endswith(("6", "6e"))
-    card = small_card(80, name, 1280 if has_four_levels else 640, width=1, aux=has_four_levels)
-    cost, three = cost_of(card), outline(replace(card, classes=("",) * 3))
+    spec = small_spec(80, name, 1280 if has_four_levels else 640, width=1, aux=has_four_levels)
+    cost, three = cost_of(spec), build_meta_model(replace(spec, classes=("",) * 3))
     assert (cost.parameters, cost.deploy_parameters) == (training, deploy)
     assert round(cost.gflops, 2) == gflops
     assert sum(p.numel() for p in three.parameters()) == with_three_classes
 
 
 def test_yolov2_has_its_published_sizes():
-    *parts, (_, voc) = cost_by_part(small_card(20, "yolov2", 416, width=1)).items()
+    *parts, (_, voc) = cost_by_part(small_spec(20, "yolov2", 416, width=1)).items()
     assert (voc.parameters, voc.deploy_parameters) == (50_655_389, 50_645_053)
     assert round(voc.gflops, 2) == 29.36
     assert sum(cost.parameters for name, cost in parts if "backbone" in name) == 19_817_376
-    assert cost_of(small_card(80, "yolov2", 416, width=1)).parameters == 50_962_889
+    assert cost_of(small_spec(80, "yolov2", 416, width=1)).parameters == 50_962_889
 
 
 @pytest.mark.parametrize(
@@ -65,21 +65,18 @@ def test_yolov2_has_its_published_sizes():
 )
 def test_the_papers_scaled_variants(scaling, deploy, published_gflops):
     """The paper's GFLOPs lie a little above a count of convolutions, as for the seven models."""
-    cost = cost_of(small_card(80, "yolov7-x", 640, **scaling))
+    cost = cost_of(small_spec(80, "yolov7-x", 640, **scaling))
     assert cost.deploy_parameters == deploy
     assert 0.997 * published_gflops < cost.gflops < published_gflops
 
 
 def test_e_elan_makes_e6_into_e6e():
-    assert (
-        small_card(name="yolov7-e6", e_elan=True).blueprint
-        == small_card(name="yolov7-e6e").blueprint
-    )
+    assert small_spec(name="yolov7-e6", e_elan=True).arch == small_spec(name="yolov7-e6e").arch
 
 
 @pytest.mark.parametrize("partial_aux", [True, False])
 def test_partial_aux_trains_only_the_second_group(partial_aux):
-    network = Network(small_card(e_elan=True, aux=True, partial_aux=partial_aux))
+    network = Network(small_spec(e_elan=True, aux=True, partial_aux=partial_aux))
     network(torch.rand(2, 3, 64, 64)).aux.sum().backward()
     finest = network.neck.top_down[-1].elan
     assert finest.second.merge.conv.weight.grad is not None
@@ -88,7 +85,7 @@ def test_partial_aux_trains_only_the_second_group(partial_aux):
 
 def test_rep_conv_has_an_identity_only_where_no_join_bypasses_it():
     def identities(**changes):
-        modules = outline(small_card(name="yolov7", width=1, **changes)).named_modules()
+        modules = build_meta_model(small_spec(name="yolov7", width=1, **changes)).named_modules()
         return {name: m.identity is not None for name, m in modules if isinstance(m, RepConv)}
 
     assert identities() == {f"lead.widen.{level}": False for level in range(3)}
@@ -116,15 +113,15 @@ def test_darknets_reorg():
 )
 def test_a_backbone_that_cannot_serve_is_refused(name, message):
     with pytest.raises(ParamsError, match=message):
-        outline(small_card(backbone=name))
+        build_meta_model(small_spec(backbone=name))
 
 
 @pytest.mark.parametrize("changes", [{"name": "yolov7"}, {"backbone": MOBILENET}])
 def test_parts_add_up_to_what_pytorch_counts(changes):
-    card = small_card(aux=True, **changes)
-    *parts, total = cost_by_part(card).values()
+    spec = small_spec(aux=True, **changes)
+    *parts, total = cost_by_part(spec).values()
     with FlopCounterMode(display=False) as counter:
-        Network(card).fused()(torch.zeros(1, 3, 64, 64))
+        Network(spec).fused()(torch.zeros(1, 3, 64, 64))
     assert (
         total.gflops
         == counter.get_total_flops() / 1e9
@@ -136,7 +133,7 @@ def test_parts_add_up_to_what_pytorch_counts(changes):
 @pytest.mark.parametrize("name", NAMES)
 def test_depth_and_width_change_the_network(name):
     def convolutions(**shape):
-        modules = outline(small_card(name=name, **shape)).modules()
+        modules = build_meta_model(small_spec(name=name, **shape)).modules()
         return [m.out_channels for m in modules if isinstance(m, nn.Conv2d)]
 
     shallow, plain, deep = (convolutions(depth=depth) for depth in (0.5, 1, 1.5))
@@ -157,18 +154,18 @@ def test_depth_and_width_change_the_network(name):
 )
 def test_case_29_fusing_keeps_predictions(classes, changes):
     network = used_network(
-        small_card(classes, **{"aux": True, "depth": 1.5, "width": 0.2} | changes)
+        small_spec(classes, **{"aux": True, "depth": 1.5, "width": 0.2} | changes)
     )
     images = torch.rand(2, 3, 64, 128)
     fused = network.fused()
     torch.testing.assert_close(fused(images).lead, network(images).lead, rtol=1e-4, atol=1e-4)
     assert torch.equal(fused.fused()(images).lead, fused(images).lead)
     assert fused(images).aux is None and network(images).aux.shape == network(images).lead.shape
-    assert not any(isinstance(m, Foldable | nn.BatchNorm2d) for m in fused.modules())
+    assert not any(isinstance(m, Fusable | nn.BatchNorm2d) for m in fused.modules())
 
 
 def test_decoding_follows_the_formula():
-    anchors = small_card().anchors
+    anchors = small_spec().anchors
     logits = torch.randn(3 * (8 * 12 + 4 * 6 + 2 * 3), 7, generator=torch.manual_seed(0))
     expected, rows = [], iter(logits.sigmoid().tolist())
     for stride, level in zip(STRIDES, anchors, strict=True):
@@ -178,34 +175,34 @@ def test_decoding_follows_the_formula():
                 x, y = (2 * tx - 0.5 + column) * stride, (2 * ty - 0.5 + row) * stride
                 w, h = 4 * tw**2 * anchor_w, 4 * th**2 * anchor_h
                 expected.append([x - w / 2, y - h / 2, x + w / 2, y + h / 2])
-    boxes = Yolov7Grid(anchors, STRIDES, height=64, width=96).boxes(logits)
+    boxes = Yolov7Decoder(anchors, STRIDES, height=64, width=96).boxes(logits)
     torch.testing.assert_close(boxes, torch.tensor(expected), rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_case_32_a_model_file_stands_alone(tmp_path, fused):
-    network = used_network(small_card(3, aux=True))
+    network = used_network(small_spec(3, aux=True))
     network = network.fused() if fused else network
     save_network(network, tmp_path / "model.safetensors")
     loaded, images = load_network(tmp_path / "model.safetensors"), torch.rand(1, 3, 64, 64)
-    assert loaded.card == network.card
+    assert loaded.spec == network.spec
     assert torch.equal(loaded(images).lead, network(images).lead)
 
     script = (
         "import safetensors, sys\n"
         "print(safetensors.safe_open(sys.argv[1], 'np').metadata()['yoloforge'])"
     )
-    card = json.loads(
+    spec = json.loads(
         run(sys.executable, "-c", script, tmp_path / "model.safetensors", cwd="/").stdout
     )
-    assert (card["format"], card["resolution"], len(card["classes"])) == (4, 64, 3)
-    assert np.array_equal(card["anchors"], network.card.anchors)
+    assert (spec["format"], spec["resolution"], len(spec["classes"])) == (4, 64, 3)
+    assert np.array_equal(spec["anchors"], network.spec.anchors)
 
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(card_module, "FORMAT", card_module.FORMAT + 1)
-        save_network(Network(small_card()), tmp_path / "model.safetensors")
+        save_network(Network(small_spec()), tmp_path / "model.safetensors")
     with pytest.raises(ModelError, match="upgrade yoloforge"):
         load_network(tmp_path / "model.safetensors")
 
@@ -215,12 +212,12 @@ def test_a_newer_format_is_refused(tmp_path, monkeypatch):
 )
 def test_a_file_of_format_1_still_opens(tmp_path, name, layout):
     """`layout` is the hash of the tensors' names and shapes, as format 1 was written."""
-    network = used_network(small_card(name=name, aux=True, width=0.2))
+    network = used_network(small_spec(name=name, aux=True, width=0.2))
     tensors = network.state_dict()
     assert digest({key: tensor.shape for key, tensor in tensors.items()}) == layout
     fields = ("name", "depth", "width", "resolution", "classes", "anchors", "aux", "fused")
-    card = {field: getattr(network.card, field) for field in (*fields, "max_detections")}
+    spec = {field: getattr(network.spec, field) for field in (*fields, "max_detections")}
     save_file(
-        tensors, tmp_path / "old.safetensors", {"yoloforge": json.dumps(card | {"format": 1})}
+        tensors, tmp_path / "old.safetensors", {"yoloforge": json.dumps(spec | {"format": 1})}
     )
-    assert load_network(tmp_path / "old.safetensors").card == network.card
+    assert load_network(tmp_path / "old.safetensors").spec == network.spec

@@ -4,18 +4,18 @@ from dataclasses import asdict, replace
 import pytest
 from support import write
 
-from yoloforge.config import Params
-from yoloforge.data.store import Split
+from yoloforge.config.loading import assign, check_params
+from yoloforge.config.schema import Params
+from yoloforge.config.search_space import draws
+from yoloforge.data.shards import Split
 from yoloforge.errors import ParamsError
-from yoloforge.files import write_json
-from yoloforge.params import assign, check_params
-from yoloforge.project import Project
+from yoloforge.models.anchors import box_sizes, choose_anchors
+from yoloforge.project.jobs import JobFactory
+from yoloforge.project.paths import Project
 from yoloforge.search.candidates import propose
 from yoloforge.search.latency import latency_ms
-from yoloforge.space import draws
-from yoloforge.training.anchors import box_sizes, choose_anchors
-from yoloforge.training.gpus import Gpus
-from yoloforge.training.job_maker import JobMaker
+from yoloforge.utils.files import write_json
+from yoloforge.utils.gpus import Gpus
 
 GRID = {"trials": 5, "depth": [0.5, 1], "width": [0.125, 0.25], "resolution": [64, 96]}
 ONE_SHAPE = {"trials": 99, "depth": [1], "width": [0.25], "resolution": [96]}
@@ -35,7 +35,7 @@ def candidates(easy, tmp_path, monkeypatch):
     shutil.copytree(easy, project.dataset)
     sizes = box_sizes(Split(easy, "train"))
     write_json(project.anchors, choose_anchors(sizes, project.params, None))
-    jobs = JobMaker(project, code="")
+    jobs = JobFactory(project, code="")
 
     def of(search, latency=pytest.fail, **settings):
         return propose(params_of(search, **settings), jobs.job, latency)
@@ -44,7 +44,7 @@ def candidates(easy, tmp_path, monkeypatch):
 
 
 def shapes_of(found):
-    return [trial.job.card.shape for trial in found.trials]
+    return [trial.job.spec.shape for trial in found.trials]
 
 
 def test_candidates_are_seeded_start_with_the_baseline_and_only_grow_with_more_trials(candidates):
@@ -72,15 +72,15 @@ def test_case_23_each_searched_value_reaches_the_job(candidates):
     }
     trials = candidates({"trials": 8, "others": others}).trials
     for trial in trials:
-        card, train = trial.job.card, trial.job.params
-        assert list(trial.others.values()) == [card.name, train.augment.mosaic, train.lr]
-        assert len(card.anchors) == (1 if card.name == "yolov2" else 3)
+        spec, train = trial.job.spec, trial.job.params
+        assert list(trial.others.values()) == [spec.name, train.augment.mosaic, train.lr]
+        assert len(spec.anchors) == (1 if spec.name == "yolov2" else 3)
     assert len({t.job.params.lr for t in trials}) == 8
-    assert {t.job.card.name for t in trials} == {"yolov2", "yolov7-tiny"}
+    assert {t.job.spec.name for t in trials} == {"yolov2", "yolov7-tiny"}
 
 
 def test_case_22_anchors_follow_the_resolution(candidates):
-    at = {t.job.card.resolution: t.job.card.anchors for t in candidates({"trials": 99}).trials}
+    at = {t.job.spec.resolution: t.job.spec.anchors for t in candidates({"trials": 99}).trials}
     assert at[96][2][2] == pytest.approx([1.5 * side for side in at[64][2][2]], rel=1e-3)
 
 
@@ -97,10 +97,10 @@ def test_a_budget_rules_shapes_out_before_they_are_timed(candidates, cost):
     everything, timed = candidates({"trials": 99}).trials, []
     budget = type(everything[0].costs[cost])(0.99 * everything[0].costs[cost])
     search = {"trials": 99, f"max_{cost}": budget, "max_latency_ms": 1}
-    found = candidates(search, lambda card: timed.append(card.shape) or 1)
+    found = candidates(search, lambda spec: timed.append(spec.shape) or 1)
     within = [trial for trial in everything if trial.costs[cost] <= budget]
     near_it_first = sorted(within, key=lambda trial: trial.costs[cost] < budget / 2)
-    assert shapes_of(found) == [trial.job.card.shape for trial in near_it_first]
+    assert shapes_of(found) == [trial.job.spec.shape for trial in near_it_first]
     assert timed[1:] == shapes_of(found) and found.over_budget == 8 - len(found.trials) > 0
     assert not found.trials[0].is_baseline and found.baseline_costs[cost] > budget
 
@@ -116,7 +116,7 @@ def test_compound_scaling_moves_all_three_together(candidates):
         {"compound_steps": [-2, 0, 1]}, **{"model.width": 1, "model.resolution": 320}
     )
     assert [
-        str(t.job.card.shape) for t in sorted(found.trials, key=lambda t: t.costs["gflops"])
+        str(t.job.spec.shape) for t in sorted(found.trials, key=lambda t: t.costs["gflops"])
     ] == [
         "depth 0.694, width 0.826, 256 px",
         "depth 1, width 1, 320 px",

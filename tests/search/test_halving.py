@@ -6,8 +6,8 @@ from support import make_job
 
 from yoloforge.errors import ModelError
 from yoloforge.search.halving import halve, round_ends, rounds, scored_epochs
+from yoloforge.search.result import SearchResult
 from yoloforge.search.trial import Trial
-from yoloforge.search.verdict import Verdict
 from yoloforge.training.checkpoint import Checkpoint, Epoch
 
 BLANK = Epoch(**dict.fromkeys(Epoch.__annotations__, 0))
@@ -36,7 +36,7 @@ def searched(easy, tmp_path):
 
 
 def fates(trials, val_boxes=10**9):
-    rows = map(Verdict.of(trials, "gflops", val_boxes).row, trials)
+    rows = map(SearchResult.of(trials, "gflops", val_boxes).row, trials)
     return [(row["status"], row["epochs"]) for row in rows]
 
 
@@ -80,7 +80,9 @@ def test_failures_give_up_their_places_and_never_win(searched):
 
 def test_the_cheapest_within_noise_wins_and_more_val_boxes_mean_less_noise(searched):
     trials = searched([[ap] * 4 for ap in (50, 49.5, 40, 49.9)], [(4, 4)], costs=[3, 2, 1, 4])
-    winners = [Verdict.of(trials, "gflops", boxes).winner.number for boxes in (5, 1000, 100_000)]
+    winners = [
+        SearchResult.of(trials, "gflops", boxes).winner.number for boxes in (5, 1000, 100_000)
+    ]
     assert winners == [2, 1, 0]
 
 
@@ -93,6 +95,6 @@ def test_the_front_is_the_finished_trials_that_none_dominates(searched, seed):
     kept = {
         (c, a) for c, a in points if not any(c2 <= c and a2 >= a for c2, a2 in points - {(c, a)})
     }
-    assert [(t.costs["gflops"], t.ap) for t in Verdict.of(trials, "gflops", 9).front] == sorted(
-        kept
-    )
+    assert [
+        (t.costs["gflops"], t.ap) for t in SearchResult.of(trials, "gflops", 9).front
+    ] == sorted(kept)

@@ -8,12 +8,12 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from support import ENVIRONMENT, easy_dataset, load, repro, run, small_card, yoloforge
+from support import ENVIRONMENT, easy_dataset, load, repro, run, small_spec, yoloforge
 
+from yoloforge.config.loading import load_params
 from yoloforge.models.network import Network
-from yoloforge.params import load_params
-from yoloforge.scaffold import params_with
-from yoloforge.training.checkpoint import Shelf
+from yoloforge.project.scaffold import params_with
+from yoloforge.training.checkpoint import CheckpointStore
 
 SETTINGS = (
     "model={name: yolov7-tiny, depth: 0.5, width: 0.0625, resolution: 64}",
@@ -90,12 +90,12 @@ def test_case_23_each_checkpoint_holds_its_own_trials_network(searched):
     trials, project = load(searched[0] / "build/search/summary.json")["trials"], searched[0]
     wanted = [
         (
-            size(Network(small_card(depth=t["depth"], width=t["width"])).state_dict()),
+            size(Network(small_spec(depth=t["depth"], width=t["width"])).state_dict()),
             t["history"][0]["box_loss"],
         )
         for t in trials
     ]
-    found = [Shelf(path).latest() for path in checkpoints(project)]
+    found = [CheckpointStore(path).latest() for path in checkpoints(project)]
     assert sorted((size(c.best_weights), c.history[0].box_loss) for c in found) == sorted(wanted)
     assert len(set(wanted)) == 6 and len({size for size, _ in wanted}) > 1
 

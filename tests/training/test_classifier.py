@@ -3,18 +3,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import COLOURS, load, make_job, picture, small_card, write
+from support import COLOURS, load, make_job, picture, small_spec, write
 
-from yoloforge.config import ModelParams, Params, PretrainParams, TrainParams
-from yoloforge.data.class_folders import class_folders
-from yoloforge.data.store import Split
+from yoloforge.config.schema import ModelParams, Params, PretrainParams, TrainParams
+from yoloforge.data.shards import Split
+from yoloforge.data.source.class_folders import class_folders
 from yoloforge.errors import DatasetError
-from yoloforge.fingerprints import pretrain_fingerprint
-from yoloforge.models.storage import Weights
-from yoloforge.project import Project
-from yoloforge.training.classifier import ClassifierJob
-from yoloforge.training.crops import from_boxes
-from yoloforge.training.job_maker import with_classifier_backbone
+from yoloforge.models.weights import Weights
+from yoloforge.project.fingerprints import pretrain_fingerprint
+from yoloforge.project.jobs import with_classifier_backbone
+from yoloforge.project.paths import Project
+from yoloforge.training.classifier.crops import from_boxes
+from yoloforge.training.classifier.job import ClassifierJob
 
 
 def test_crops_show_their_class_and_the_background_no_object(easy, tmp_path):
@@ -34,9 +34,9 @@ def test_a_backbone_learns_a_folder_per_class_and_the_detector_starts_from_it(
             box = (name, (index, 10, index + 25, 35))
             picture(tmp_path / "classes" / name / f"set{index % 2}" / f"{index}.JPG", boxes=[box])
     monkeypatch.chdir(write(tmp_path / "params.yaml", "").parent)
-    card, project = small_card(depth=0.5), Project()
+    spec, project = small_spec(depth=0.5), Project()
     pretrain = PretrainParams(epochs=10, source="classes", batch=8)
-    params = Params(model=ModelParams().reshaped(card.shape), pretrain=pretrain)
+    params = Params(model=ModelParams().reshaped(spec.shape), pretrain=pretrain)
 
     def job_for(params):
         return ClassifierJob.of(project, params, start=None, code="")
@@ -46,8 +46,8 @@ def test_a_backbone_learns_a_folder_per_class_and_the_detector_starts_from_it(
     (again := replace(job, code="edited")).complete()
     assert again.backbone_path.read_bytes() == job.backbone_path.read_bytes()
 
-    detector = with_classifier_backbone(make_job(easy, tmp_path, card=card), job.backbone_path)
-    backbone = detector.first_network()[0].backbone.state_dict(prefix="backbone.")
+    detector = with_classifier_backbone(make_job(easy, tmp_path, spec=spec), job.backbone_path)
+    backbone = detector.initial_network()[0].backbone.state_dict(prefix="backbone.")
     torch.testing.assert_close(backbone, Weights.load(job.backbone_path).tensors)
 
     unrelated = replace(params, model=replace(params.model, aux=True), train=TrainParams(lr=1))

@@ -1,15 +1,15 @@
 from dataclasses import replace
 
 import pytest
-from support import CPU, HEADS, PAIRINGS, audit, easy_dataset, make_job, small_card
+from support import CPU, HEADS, PAIRINGS, audit, easy_dataset, make_job, small_spec
 
-from yoloforge.config import AugmentParams, LossParams
-from yoloforge.data.store import Split
-from yoloforge.data.writing import write_dataset
-from yoloforge.deploy.detector import Detector
-from yoloforge.evaluation.detections import SCORING_CONFIDENCE
-from yoloforge.evaluation.scoring import score
-from yoloforge.models.storage import save_network
+from yoloforge.config.schema import AugmentParams, LossParams
+from yoloforge.data.shard_writer import write_dataset
+from yoloforge.data.shards import Split
+from yoloforge.evaluation.coco_scores import score
+from yoloforge.inference.detector import Detector
+from yoloforge.inference.postprocessing import SCORING_CONFIDENCE
+from yoloforge.models.weights import save_network
 from yoloforge.training.loop import train
 from yoloforge.training.validation import Validator
 
@@ -32,7 +32,7 @@ def test_every_head_and_assigner_learns(eight, tmp_path, head, assigner):
     job = make_job(
         eight,
         tmp_path,
-        card=small_card(depth=0.5, **HEADS[head]),
+        spec=small_spec(depth=0.5, **HEADS[head]),
         epochs=500 if (head, assigner) == ("yolov7", "best-anchor") else 160,  # one slot a box
         val_every=500,
         loss=LossParams(assigner=assigner),
@@ -45,8 +45,8 @@ def test_every_head_and_assigner_learns(eight, tmp_path, head, assigner):
 def test_multi_scale_training_learns_sizes_that_plain_training_does_not(eight, tmp_path):
     def ap50_by_size(multi_scale):
         augment = AugmentParams(mosaic=0, mixup=0, zoom=0, shift=0, multi_scale=multi_scale)
-        card = small_card(depth=0.5, resolution=96, anchor_free=True)
-        job = make_job(eight, tmp_path, card=card, epochs=200, val_every=200, augment=augment)
+        spec = small_spec(depth=0.5, resolution=96, anchor_free=True)
+        job = make_job(eight, tmp_path, spec=spec, epochs=200, val_every=200, augment=augment)
         epochs_of(job)
         return [Validator(job.split("val"), s, tmp_path)(job.best_network())[1] for s in (64, 128)]
 

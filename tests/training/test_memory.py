@@ -2,17 +2,17 @@ import weakref
 
 import pytest
 from simulated_cuda import tensors_in
-from support import CPU, small_card
+from support import CPU, small_spec
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from yoloforge.config import AugmentParams, Design, SpeedParams, TrainParams
+from yoloforge.config.schema import ArchConfig, AugmentParams, SpeedParams, TrainParams
 from yoloforge.models.network import Network
-from yoloforge.training.decoded import Labels
-from yoloforge.training.forecast import Workload
+from yoloforge.project.choices.forecast import Workload
+from yoloforge.training.loader.batch_loader import DeviceImageBuffer
+from yoloforge.training.loader.cached_dataset import Labels
+from yoloforge.training.loader.sampler import Sampler
 from yoloforge.training.memory import Footprint
-from yoloforge.training.pool import Pool
-from yoloforge.training.sampling import Sampler
-from yoloforge.training.schedule import Schedule
+from yoloforge.training.optim.schedule import Schedule
 from yoloforge.training.step import Step
 
 
@@ -48,20 +48,23 @@ def test_a_real_step_takes_no_more_than_is_counted_and_over_half(
     monkeypatch, changes, boxes, bfloat16
 ):
     monkeypatch.setattr("yoloforge.training.step.has_bfloat16", lambda _: True)
-    card, counts = small_card(20, resolution=192, **changes), [boxes, 1] * 4
+    spec, counts = small_spec(20, resolution=192, **changes), [boxes, 1] * 4
     params = TrainParams(batch=4, speed=SpeedParams(mixed_precision=bfloat16))
     with Peak() as peak:
-        pool, schedule = Pool(Labels.made_up(counts, 20, 192), 192, 4, CPU), Schedule(9, 0.01)
-        step = Step(Network(card), pool, params, schedule)
-        step(Sampler.of(params, card, 8, 0).draw(0), schedule.rates(0), 192)
-    assert 0.5 < peak.most / Footprint.of(card, params, counts).total(4) <= 1
+        pool, schedule = (
+            DeviceImageBuffer(Labels.made_up(counts, 20, 192), 192, 4, CPU),
+            Schedule(9, 0.01),
+        )
+        step = Step(Network(spec), pool, params, schedule)
+        step(Sampler.of(params, spec, 8, 0).draw(0), schedule.rates(0), 192)
+    assert 0.5 < peak.most / Footprint.of(spec, params, counts).total(4) <= 1
 
 
 def test_the_largest_size_counts():
     def gigabytes(multi_scale):
         params = TrainParams(augment=AugmentParams(multi_scale=multi_scale))
         return (
-            Footprint.of(Workload([], 80, 0).card(Design(name="yolov7")), params, [7]).total(16)
+            Footprint.of(Workload([], 80, 0).spec(ArchConfig(name="yolov7")), params, [7]).total(16)
             / 1e9
         )
 

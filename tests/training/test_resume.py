@@ -10,11 +10,11 @@ import pytest
 import torch
 from support import CPU, easy_dataset, ingest, make_job, stopped_at
 
-from yoloforge.config import AugmentParams
+from yoloforge.config.schema import AugmentParams
 from yoloforge.errors import MachineError, ModelError
 from yoloforge.evaluation.collapse import collapse
 from yoloforge.training import loop
-from yoloforge.training.checkpoint import Checkpoint, Epoch, Shelf
+from yoloforge.training.checkpoint import Checkpoint, CheckpointStore, Epoch
 from yoloforge.training.devices import best_device
 from yoloforge.training.loop import train
 from yoloforge.training.step import Step
@@ -44,10 +44,10 @@ def test_case_15_a_run_resumed_inside_an_epoch_ends_with_the_same_bytes(easy, tm
 
 def test_cases_16_and_25_other_inputs_start_afresh_and_leave_the_old_state(easy, tmp_path):
     doubled = tuple(
-        tuple((2 * w, 2 * h) for w, h in level) for level in make_job(easy, None).card.anchors
+        tuple((2 * w, 2 * h) for w, h in level) for level in make_job(easy, None).spec.anchors
     )
     job = make_job(easy, tmp_path, epochs=2)
-    job = replace(job, card=replace(job.card, anchors=doubled))
+    job = replace(job, spec=replace(job.spec, anchors=doubled))
     first = result(job, until=1)
     for other in (
         replace(job, seed=1),
@@ -59,7 +59,7 @@ def test_cases_16_and_25_other_inputs_start_afresh_and_leave_the_old_state(easy,
     assert next(train(replace(job, code="edited"), CPU)).steps_done == 1
     assert next(train(replace(job, checkpoint_seconds=5), CPU)).steps_done == first.steps + 1
     result(job)
-    assert job.best_network().card.anchors == doubled
+    assert job.best_network().spec.anchors == doubled
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-9] + b"x" * 9, lambda b: b""])
@@ -97,7 +97,9 @@ def test_it_saves_every_30_seconds_or_as_often_as_costs_a_twentieth(
 
     monkeypatch.setattr(loop, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     monkeypatch.setattr(Step, "__call__", lambda *_: tick(1))
-    monkeypatch.setattr(Shelf, "put", lambda _, state: (saved.append(state.steps), tick(cost_s)))
+    monkeypatch.setattr(
+        CheckpointStore, "put", lambda _, state: (saved.append(state.steps), tick(cost_s))
+    )
     result(make_job(easy, tmp_path, epochs=50, val_every=50))
     assert saved == steps
 

@@ -5,17 +5,17 @@ from functools import partial
 
 import pytest
 import torch
-from support import CPU, HEADS, PAIRINGS, make_job, small_card
+from support import CPU, HEADS, PAIRINGS, make_job, small_spec
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from yoloforge.config import AugmentParams, LossParams, SpeedParams, TrainParams
-from yoloforge.models.blocks import Conv
+from yoloforge.config.schema import AugmentParams, LossParams, SpeedParams, TrainParams
+from yoloforge.models.layers import Conv
 from yoloforge.models.network import Network
-from yoloforge.training.decoded import Labels
-from yoloforge.training.optimiser import FlatModel, Muon, Sgd, orthogonalise
-from yoloforge.training.pool import Feed, Pool
-from yoloforge.training.schedule import Schedule
+from yoloforge.training.loader.batch_loader import BatchLoader, DeviceImageBuffer
+from yoloforge.training.loader.cached_dataset import Labels
+from yoloforge.training.optim.optimisers import FlatModel, Muon, Sgd, orthogonalise
+from yoloforge.training.optim.schedule import Schedule
 from yoloforge.training.step import COUNTERS, Step
 
 META = torch.device("meta")
@@ -24,11 +24,11 @@ SCHEDULE = Schedule(steps=100, lr=0.008)
 
 def make_step(job, device, network=None):
     """Its pool holds the images of step 0, which serve for any step."""
-    feed = Feed(split := job.decoded("train"), job.sampler, 0, CPU)
+    feed = BatchLoader(split := job.decoded("train"), job.sampler, 0, CPU)
     next(feed.draws(0))
-    pool = Pool(split.labels, split.side, job.params.batch, device)
+    pool = DeviceImageBuffer(split.labels, split.side, job.params.batch, device)
     pool.pixels.copy_(feed.pool.pixels)
-    return Step(network or Network(job.card), pool, job.params, SCHEDULE)
+    return Step(network or Network(job.spec), pool, job.params, SCHEDULE)
 
 
 def take(step, job, index, device=CPU):
@@ -55,11 +55,11 @@ class Trace(TorchDispatchMode):
 def test_the_whole_step_has_no_host_sync_or_changing_shape(easy, tmp_path, head, assigner):
     """A meta tensor has no values, so `.item()`, `if`, `nonzero` or indexing by a mask raises."""
     loss = LossParams(assigner=assigner, per_level=assigner != "simota", label_smoothing=0.1)
-    card, augment = (
-        small_card(aux=True, depth=0.5, **HEADS[head]),
+    spec, augment = (
+        small_spec(aux=True, depth=0.5, **HEADS[head]),
         AugmentParams(mosaic=0.5, mixup=0.5),
     )
-    job = make_job(easy, tmp_path, card=card, loss=loss, augment=augment)
+    job = make_job(easy, tmp_path, spec=spec, loss=loss, augment=augment)
     step, traces = make_step(job, META), []
     take(step, job, 0, META)  # which makes the loss for this size
     for index in range(2):
@@ -103,7 +103,7 @@ def test_a_step_that_is_not_finite_changes_nothing_and_is_counted(easy, tmp_path
 
 
 def test_the_ema_model_averages_each_tensor(easy, tmp_path):
-    job, network = make_job(easy, tmp_path), Network(small_card(aux=True))
+    job, network = make_job(easy, tmp_path), Network(small_spec(aux=True))
     step = make_step(job, CPU, network)
     wanted = {k: v.clone() for k, v in network.state_dict().items() if v.is_floating_point()}
     for index in range(40, 43):
@@ -125,7 +125,7 @@ def test_frozen_parts_keep_their_weights_and_statistics(easy, tmp_path):
 def test_pretrained_tensors_move_more_slowly():
     def moves(factors):
         torch.manual_seed(0)
-        network = Network(small_card())
+        network = Network(small_spec())
         before, optimiser = copy.deepcopy(network), Muon(FlatModel(network), TrainParams(), factors)
         optimiser.gradient.normal_()
         optimiser.step(torch.tensor(0.1), apply=torch.tensor(True))
@@ -148,8 +148,8 @@ def test_pretrained_tensors_move_more_slowly():
     ids=str,
 )
 def test_every_view_into_a_flat_vector_starts_on_a_16_byte_boundary(changes):
-    network = Network(small_card(aux=True, depth=0.5, **changes))
-    pool = Pool(Labels.made_up([1], 1, 64), 64, 3, CPU)
+    network = Network(small_spec(aux=True, depth=0.5, **changes))
+    pool = DeviceImageBuffer(Labels.made_up([1], 1, 64), 64, 3, CPU)
     step = Step(network, pool, TrainParams(), SCHEDULE)
     views = {
         **{f"ema {name}": tensor for name, tensor in step.ema.state_dict().items()},
@@ -162,7 +162,7 @@ def test_every_view_into_a_flat_vector_starts_on_a_16_byte_boundary(changes):
 
 @pytest.mark.parametrize("kind", [Muon, Sgd])
 def test_weight_decay_reaches_every_kernel_before_the_output_layers(kind):
-    network = Network(small_card(backbone="mobilenetv4_conv_small_050", aux=True))
+    network = Network(small_spec(backbone="mobilenetv4_conv_small_050", aux=True))
     before = copy.deepcopy(network)
     optimiser = kind(FlatModel(network), TrainParams(weight_decay=0.5, momentum=0), {})
     optimiser.step(torch.tensor(0.2), apply=torch.tensor(True))  # with no gradient
@@ -173,7 +173,7 @@ def test_weight_decay_reaches_every_kernel_before_the_output_layers(kind):
 
 def test_the_flat_optimiser_agrees_with_adam_and_a_plain_muon():
     torch.manual_seed(0)
-    network = Network(small_card()).to(memory_format=torch.channels_last)
+    network = Network(small_spec()).to(memory_format=torch.channels_last)
     plain = copy.deepcopy(network)
     kernels = {block.conv.weight: 0 for block in plain.modules() if isinstance(block, Conv)}
     others = [p for p in plain.parameters() if p not in kernels]
@@ -197,7 +197,7 @@ def test_the_flat_optimiser_agrees_with_adam_and_a_plain_muon():
 
 def test_sgd_agrees_with_pytorchs():
     torch.manual_seed(0)
-    network = Network(small_card())
+    network = Network(small_spec())
     plain = copy.deepcopy(network)
     kernels = {block.conv.weight for block in plain.modules() if isinstance(block, Conv)}
     groups = [{"params": p, "weight_decay": 0.3 * (p in kernels)} for p in plain.parameters()]
@@ -269,8 +269,8 @@ def test_the_step_compiles_with_no_break_and_gives_the_same(easy, tmp_path, monk
     states = []
     for compiled in (False, True):
         torch.manual_seed(0)
-        card, speed = small_card(depth=0.1), SpeedParams(compile=compiled)
-        job = make_job(easy, tmp_path, card=card, speed=speed, augment=AugmentParams(mixup=0.5))
+        spec, speed = small_spec(depth=0.1), SpeedParams(compile=compiled)
+        job = make_job(easy, tmp_path, spec=spec, speed=speed, augment=AugmentParams(mixup=0.5))
         take(step := make_step(job, CPU), job, 0)
         states.append(step.state())
     torch.testing.assert_close(*states)

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from yoloforge import console
-from yoloforge.ablation.plan import read_plan
 from yoloforge.cli.stages import bring_up_to_date
-from yoloforge.files import write_bytes, write_json
-from yoloforge.project import Project
+from yoloforge.project.paths import Project
+from yoloforge.search.ablation.plan import read_plan
+from yoloforge.utils import console
+from yoloforge.utils.files import write_bytes, write_json
 
 
 def ablate(file: Path) -> None:
@@ -16,10 +16,10 @@ def ablate(file: Path) -> None:
     bring_up_to_date("anchors")
 
     # Imported here, so that a mistake in the file is reported before PyTorch and Ray have loaded.
-    from yoloforge.ablation.results import FORMAT, summary
-    from yoloforge.ablation.tracking import log_ablation
-    from yoloforge.ablation.trials import train_variants
-    from yoloforge.reporting.plots import ablation_plot
+    from yoloforge.report.plots import ablation_plot
+    from yoloforge.search.ablation.results import FORMAT, summary
+    from yoloforge.search.ablation.tracking import log_ablation
+    from yoloforge.search.ablation.trials import train_variants
 
     console.say(
         f"Training params.yaml and {len(plan.variants) - 1} variants, "

@@ -1,12 +1,12 @@
 """`adopt`."""
 
-from yoloforge import console
+from yoloforge.config.loading import changed, search_inputs
+from yoloforge.config.search_space import settings_of
 from yoloforge.errors import YoloforgeError, few, listing
-from yoloforge.files import read_json, write_bytes, write_json
-from yoloforge.params import changed, search_inputs
-from yoloforge.project import Project
-from yoloforge.scaffold import params_with
-from yoloforge.space import settings_of
+from yoloforge.project.paths import Project
+from yoloforge.project.scaffold import params_with
+from yoloforge.utils import console
+from yoloforge.utils.files import read_json, write_bytes, write_json
 
 
 def adopt(number: int | None) -> None:

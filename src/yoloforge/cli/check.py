@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from yoloforge import console
-from yoloforge.config import Params
-from yoloforge.data.audit import audit
-from yoloforge.data.guarding import refuse_edited, refuse_inside_dataset, write_sealed
+from yoloforge.config.loading import assign, parse_params
+from yoloforge.config.schema import Params
+from yoloforge.data.audit.auditor import audit
 from yoloforge.data.records import SPLITS
-from yoloforge.data.writing import coco_labels
+from yoloforge.data.shard_writer import coco_labels
+from yoloforge.data.source.guards import refuse_edited, refuse_inside_dataset, write_sealed
 from yoloforge.errors import YoloforgeError
-from yoloforge.params import assign, parse_params
 from yoloforge.stages.ingest import show
+from yoloforge.utils import console
 
 _SETTINGS = ("data.format", "data.classes", "data.group", "model.resolution")
 

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from yoloforge import console
 from yoloforge.errors import YoloforgeError, few, listing
 from yoloforge.evaluation import comparison
 from yoloforge.evaluation.coco_files import read_for_scoring
-from yoloforge.files import read_json
-from yoloforge.project import Project, Results
+from yoloforge.project.paths import Project, Results
+from yoloforge.utils import console
+from yoloforge.utils.files import read_json
 
 _FEW, _ENOUGH_IMAGES = 5, 10
 
@@ -54,9 +54,9 @@ def _result(name: str, labels: Path | None, split: str) -> comparison.Result:
         if labels is None and not Path("params.yaml").exists():
             raise YoloforgeError(f"{path} needs the labels that it is for; give --labels FILE")
         return read_for_scoring(labels or Project().labels(split), path)
-    from yoloforge.reporting.store import Store
+    from yoloforge.integrations.mlflow.store import TrackingStore
 
-    return Store(Project()).result(name, split)
+    return TrackingStore(Project()).result(name, split)
 
 
 def _show(result: dict[str, Any], second: str) -> None:

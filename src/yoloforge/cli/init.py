@@ -8,26 +8,27 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from yoloforge import console, scaffold
-from yoloforge.config import Params
-from yoloforge.data.audit import Audit, audit
-from yoloforge.data.class_folders import class_folders
-from yoloforge.data.tree import is_archive
+from yoloforge.config.loading import check_params, parse_params
+from yoloforge.config.schema import Params
+from yoloforge.data.audit.auditor import Audit, audit
+from yoloforge.data.source.class_folders import class_folders
+from yoloforge.data.source.files import is_archive
 from yoloforge.errors import YoloforgeError, listing
-from yoloforge.models.card import Card
-from yoloforge.params import check_params, parse_params
-from yoloforge.pretrained.agreement import check_start
-from yoloforge.pretrained.reading import read_weights
+from yoloforge.models.convert.compatibility import check_start
+from yoloforge.models.convert.loading import read_weights
+from yoloforge.models.spec import ModelSpec
+from yoloforge.project import scaffold
+from yoloforge.project.choices import recipes, suggest
+from yoloforge.project.choices.batching import whole_batch
+from yoloforge.project.choices.flip_safety import mirrored_pair
+from yoloforge.project.choices.forecast import Pace, Workload
 from yoloforge.stages.ingest import show
-from yoloforge.training import recipes, suggest
-from yoloforge.training.batching import whole_batch
 from yoloforge.training.devices import Hardware, announced_gpus
-from yoloforge.training.forecast import Pace, Workload
-from yoloforge.training.mirrors import mirrored_pair
-from yoloforge.training.schedule import Schedule
+from yoloforge.training.optim.schedule import Schedule
+from yoloforge.utils import console
 
 if TYPE_CHECKING:
-    from yoloforge.cluster.places import Cluster
+    from yoloforge.integrations.ray.executors import Cluster
 
 Settings = dict[str, Any]
 """By dotted name."""
@@ -61,7 +62,7 @@ def init(
     paths |= {k: Path(str(given[k])) for k in ("model.weights", "pretrain.source") if given.get(k)}
     located = {key: scaffold.path_from(folder, path) for key, path in paths.items() if path}
 
-    source = read_weights(Path(model.weights)).card if model.weights else None
+    source = read_weights(Path(model.weights)).spec if model.weights else None
     own = (suggest.for_weights(source) if source else {}) | given
     own = {"model.backbone": None} | own if paper else own
     here = {key: str(path) for key, path in paths.items() if path}
@@ -83,7 +84,7 @@ def init(
 
 
 def for_dataset(
-    dataset: Audit, own: Settings, minutes: float | None, paper: bool, source: Card | None
+    dataset: Audit, own: Settings, minutes: float | None, paper: bool, source: ModelSpec | None
 ) -> tuple[Settings, list[str]]:
     """The settings that suit the data and the hardware that is to train, and notes on them."""
     draft = _draft(_with_recipe({}, own, paper))
@@ -116,7 +117,7 @@ def for_dataset(
 def _cluster_of(params: Params) -> AbstractContextManager["Cluster | None"]:
     if not (params.cluster.address and params.cluster.storage):
         return nullcontext()
-    from yoloforge.cluster.places import cluster_at  # Ray takes seconds to load
+    from yoloforge.integrations.ray.executors import cluster_at  # Ray takes seconds to load
 
     console.say(f"Fitting the settings to the cluster at {params.cluster.address}.")
     return cluster_at(params.cluster.address, params.cluster.storage)
@@ -140,7 +141,7 @@ def _demo_batch(own: Settings) -> Settings:
     return {} if "train.batch" in own or batch == usual else {"train.batch": batch}
 
 
-def _vetted(params: Params, source: Card | None) -> list[str]:
+def _vetted(params: Params, source: ModelSpec | None) -> list[str]:
     """Checks what the settings start from, and gives notes on any download."""
     check_start(params, source)
     if params.pretrain.source:
@@ -163,7 +164,7 @@ def _checked(settings: Settings) -> Params:
 
 
 def _download_notes(backbone: str) -> list[str]:
-    from yoloforge.models.timm_backbone import feature_indices  # timm takes seconds to load
+    from yoloforge.models.backbones import feature_indices  # timm takes seconds to load
 
     feature_indices(backbone)  # refuses a name that cannot be a backbone
     return [

@@ -3,16 +3,16 @@
 from collections import Counter
 from pathlib import Path
 
-from yoloforge import console
 from yoloforge.cli.stages import bring_up_to_date
-from yoloforge.data.exporting import LabelFormat, export_dataset
 from yoloforge.data.fixes import Fix
-from yoloforge.data.guarding import refuse_inside_dataset
+from yoloforge.data.label_export import LabelFormat, export_dataset
 from yoloforge.data.records import SPLITS
-from yoloforge.data.store import Split
+from yoloforge.data.shards import Split
+from yoloforge.data.source.guards import refuse_inside_dataset
 from yoloforge.errors import YoloforgeError, listing
-from yoloforge.project import Project
-from yoloforge.reporting.database import fiftyone_database
+from yoloforge.integrations.fiftyone.database import fiftyone_database
+from yoloforge.project.paths import Project
+from yoloforge.utils import console
 
 
 def pull() -> None:
@@ -22,7 +22,7 @@ def pull() -> None:
             "there is nothing to pull; tag or edit labels in `yoloforge view` first"
         )
     with fiftyone_database(project.viewer_database):
-        from yoloforge.reporting.viewer import pulling
+        from yoloforge.integrations.fiftyone import pulling
 
         added, removed = pulling.pull(project)
     if added:

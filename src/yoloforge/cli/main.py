@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 import typer
 
 from yoloforge import __version__
-from yoloforge.config import FormatName, ModelName
+from yoloforge.config.schema import FormatName, ModelName
 from yoloforge.errors import YoloforgeError
-from yoloforge.program import run_program
+from yoloforge.utils.processes import run_program
 
 app = typer.Typer(
     help=f"yoloforge {__version__}: from a folder of labelled images to a deployable detector.",
@@ -264,13 +264,13 @@ def node(
     if join and port:
         raise YoloforgeError("--port is the head's own; with --join, give it as HOST:PORT")
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # lets Ray listen beyond loopback
-    from yoloforge.cluster.node import run_node
+    from yoloforge.integrations.ray.node import run_node
 
     run_node(join, ip, port or 6379, cpus)
 
 
 def _given(settings: list[str] | None, format_name: FormatName | None = None) -> dict[str, Any]:
-    from yoloforge.params import parse_assignments
+    from yoloforge.config.loading import parse_assignments
 
     given = parse_assignments(settings or [])
     if format_name and "data.format" in given:

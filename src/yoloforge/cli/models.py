@@ -7,26 +7,26 @@ from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import Any
 
-from yoloforge import console
-from yoloforge.config import ModelName
-from yoloforge.conflicts import size_faults
-from yoloforge.data.tree import as_text
+from yoloforge.config.cross_checks import size_faults
+from yoloforge.config.loading import assign, check_params
+from yoloforge.config.schema import ModelName
+from yoloforge.data.source.files import as_text
 from yoloforge.errors import ModelError, ParamsError, few
-from yoloforge.files import replacing
-from yoloforge.models.card import Card
+from yoloforge.models.architectures import PUBLISHED
+from yoloforge.models.convert.darknet import ASSUMPTION, read_anchors
+from yoloforge.models.convert.loading import read_weights
 from yoloforge.models.cost import cost_by_part
-from yoloforge.models.families import FAMILIES
-from yoloforge.models.storage import require_detector, save_network
-from yoloforge.params import assign, check_params
-from yoloforge.pretrained.darknet import ASSUMPTION, read_anchors
-from yoloforge.pretrained.reading import read_weights
+from yoloforge.models.spec import ModelSpec
+from yoloforge.models.weights import require_detector, save_network
+from yoloforge.utils import console
+from yoloforge.utils.files import atomic_write
 
 _IMPORTED = re.compile(rb'"imported\\?": true')
 """The mark in a card, as either kind of model file holds it."""
 
 
 def summarise(name: ModelName, classes: int, settings: dict[str, Any], as_json: bool) -> None:
-    family = FAMILIES[name]
+    family = PUBLISHED[name]
     published = {"name": name, "resolution": family.resolution, "aux": family.aux}
     document: dict[str, Any] = {"model": published}
     for key in settings:
@@ -36,7 +36,7 @@ def summarise(name: ModelName, classes: int, settings: dict[str, Any], as_json: 
             )
     assign(document, settings)
     model = check_params(document, "--set").model
-    costs = cost_by_part(Card.of(model, ("",) * classes, family.anchors))
+    costs = cost_by_part(ModelSpec.of(model, ("",) * classes, family.anchors))
     if as_json:
         console.emit_json(asdict(costs["total"]))
         return
@@ -55,28 +55,31 @@ def import_weights(
     if out.exists() and (content := out.read_bytes()) and not _IMPORTED.search(content):
         raise ModelError(f"{out}: exists, and is no earlier import; choose another name")
     weights = read_weights(source)
-    card = replace(weights.card, imported=True)
+    spec = replace(weights.spec, imported=True)
     if resolution is not None:
-        if faults := size_faults("--resolution", card, resolution):
+        if faults := size_faults("--resolution", spec, resolution):
             raise ParamsError(faults[0])
-        card = replace(card, resolution=resolution)
+        spec = replace(spec, resolution=resolution)
     if names:
-        card = replace(card, classes=_read_names(names, len(card.classes)))
+        spec = replace(spec, classes=_read_names(names, len(spec.classes)))
     if cfg:
-        if card.head != "yolov2":
-            raise ParamsError(f"--cfg is for YOLOv2's anchors, and {source} holds {card.name}")
-        card = replace(card, anchors=read_anchors(cfg))
+        if spec.head != "yolov2":
+            raise ParamsError(f"--cfg is for YOLOv2's anchors, and {source} holds {spec.name}")
+        spec = replace(spec, anchors=read_anchors(cfg))
 
-    network = require_detector(replace(weights, card=card), source)
+    network = require_detector(replace(weights, spec=spec), source)
     if out.suffix.lower() == ".onnx":
-        from yoloforge.deploy.onnx_files import graph_of, save_onnx  # which takes seconds to load
+        from yoloforge.export.onnx_file import (
+            graph_of,  # which takes seconds to load
+            save_onnx,
+        )
 
-        with replacing(out) as draft:
-            save_onnx(graph_of(fused := network.fused()), fused.card, draft)
+        with atomic_write(out) as draft:
+            save_onnx(graph_of(fused := network.fused()), fused.spec, draft)
     else:
         save_network(network, out)
 
-    console.say(f"{card.name}: {card.shape}. Classes ({len(card.classes)}): {few(card.classes)}")
+    console.say(f"{spec.name}: {spec.shape}. Classes ({len(spec.classes)}): {few(spec.classes)}")
     if source.suffix.lower() == ".weights":
         assumed = [what for what, given in (("--names", names), ("--cfg", cfg)) if not given]
         if assumed:

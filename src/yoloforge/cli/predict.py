@@ -7,14 +7,14 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from yoloforge import console
-from yoloforge.data.exporting import LabelFormat
-from yoloforge.deploy.detector import Detector
-from yoloforge.deploy.media import items_in
-from yoloforge.deploy.outputs import RESULTS_FILE, saved
-from yoloforge.deploy.predictions import Prediction, predictions
+from yoloforge.data.label_export import LabelFormat
 from yoloforge.errors import DatasetError, YoloforgeError, listing
-from yoloforge.files import json_list
+from yoloforge.inference.detector import Detector
+from yoloforge.inference.predictions import Prediction, predictions
+from yoloforge.inference.sources import items_in
+from yoloforge.inference.writers import RESULTS_FILE, saved
+from yoloforge.utils import console
+from yoloforge.utils.files import json_list
 
 _FILES_LISTED = 20
 
@@ -51,16 +51,16 @@ def predict(
         raise YoloforgeError("--labels needs --out, a new folder for the images and their labels")
     files, tally = sum(1 for _ in items_in(sources, out)), _Tally()
     with ExitStack() as stack:
-        meter = stack.enter_context(console.Meter("Detecting in file", files))
+        bar = stack.enter_context(console.ProgressBar("Detecting in file", files))
         items = items_in(sources, out)
         found = predictions(partial(detector, confidence=confidence), items, tally.fail)
         if out:
-            found = stack.enter_context(closing(saved(found, out, labels, detector.card.classes)))
+            found = stack.enter_context(closing(saved(found, out, labels, detector.spec.classes)))
         emit = stack.enter_context(json_list(sys.stdout)) if as_json else None
         for prediction in found:
             tally.add(prediction)
             note = f"frame {prediction.frame:,}" if prediction.frame else ""
-            meter.show(min(tally.begun + tally.unread, files), note)
+            bar.show(min(tally.begun + tally.unread, files), note)
             if emit:
                 emit(prediction.as_json())
     if tally.pictures and not as_json:
@@ -73,8 +73,8 @@ def load(model: str, resolution: int | None = None) -> Detector:
     """From a file, or from the project's MLflow registry."""
     if not model.startswith("models:/"):
         return Detector.load(model, resolution)
-    from yoloforge.reporting.models import fetch  # MLflow takes seconds to load
-    from yoloforge.reporting.store import registry_uri
+    from yoloforge.integrations.mlflow.registry import fetch  # MLflow takes seconds to load
+    from yoloforge.integrations.mlflow.store import registry_uri
 
     if resolution:
         raise YoloforgeError(

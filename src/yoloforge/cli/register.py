@@ -2,11 +2,11 @@
 
 import re
 
-from yoloforge import console
 from yoloforge.errors import ModelError, YoloforgeError
-from yoloforge.project import Project
-from yoloforge.reporting import models
-from yoloforge.reporting.tracking import Courier
+from yoloforge.integrations.mlflow import registry
+from yoloforge.integrations.mlflow.tracking import OutboxSender
+from yoloforge.project.paths import Project
+from yoloforge.utils import console
 
 _TARGET = re.compile(r"([\w.-]+)(?:@(?!(?:latest|v\d+)$)([\w-]+))?", re.ASCII | re.IGNORECASE)
 
@@ -22,9 +22,9 @@ def register(target: str, int8: bool) -> None:
     if not file.exists():
         setting = "set export.int8 to true, and " * int8
         raise ModelError(f"there is no {file}; {setting}run `dvc repro`")
-    if not (courier := Courier(project)).deliver():
+    if not (sender := OutboxSender(project)).deliver():
         raise YoloforgeError("MLflow is away, so nothing was registered; try again once it is back")
-    store = courier.store
-    version = models.register(store.client, store.experiment, file, name, alias)
+    store = sender.store
+    version = registry.register(store.client, store.experiment, file, name, alias)
     uri = f"models:/{name}@{alias}" if alias else f"models:/{name}/{version}"
     console.say(f"{file} is version {version} of {name}. Load it as {uri}")

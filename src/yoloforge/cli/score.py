@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from yoloforge import console
 from yoloforge.evaluation.coco_files import read_for_scoring
+from yoloforge.evaluation.coco_scores import score
 from yoloforge.evaluation.matching import Matches
-from yoloforge.evaluation.scoring import score
 from yoloforge.evaluation.verdicts import uncertainty_and_causes
+from yoloforge.utils import console
 
 
 def score_files(labels: Path, detections: Path, as_json: bool) -> None:

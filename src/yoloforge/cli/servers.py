@@ -6,12 +6,12 @@ import time
 import webbrowser
 from collections.abc import Callable
 
-from yoloforge import console
 from yoloforge.cli.stages import bring_up_to_date
 from yoloforge.errors import YoloforgeError
-from yoloforge.project import Project
-from yoloforge.reporting.database import fiftyone_database
-from yoloforge.reporting.serving import LOOPBACK, require_free_port
+from yoloforge.integrations.fiftyone.database import fiftyone_database
+from yoloforge.project.paths import Project
+from yoloforge.utils import console
+from yoloforge.utils.servers import LOOPBACK, require_free_port
 
 
 def view(port: int) -> None:
@@ -22,7 +22,7 @@ def view(port: int) -> None:
         bring_up_to_date("ingest")
     _stop_cleanly_on_signals()
     with fiftyone_database(project.viewer_database):
-        from yoloforge.reporting.viewer import dataset, layout
+        from yoloforge.integrations.fiftyone import dataset, layout
 
         def keep_tile_tags() -> None:
             with dataset.opened(project):
@@ -37,7 +37,7 @@ def view(port: int) -> None:
 
 
 def runs(port: int | None) -> None:
-    from yoloforge.reporting.store import runs_page, tracking_uri, ui
+    from yoloforge.integrations.mlflow.store import runs_page, tracking_uri, ui
 
     project = Project()
     if (uri := tracking_uri(project)).startswith(("http://", "https://")):

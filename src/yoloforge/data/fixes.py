@@ -12,8 +12,8 @@ from ruamel.yaml import YAML
 
 from yoloforge.data.records import Checked, Dataset, Label, Splits, class_name, loosely
 from yoloforge.errors import DatasetError
-from yoloforge.files import replacing
-from yoloforge.yaml_files import read_yaml
+from yoloforge.utils.files import atomic_write
+from yoloforge.utils.yaml_files import read_yaml
 
 FORMAT = 1
 HASH_DIGITS = 12
@@ -116,7 +116,7 @@ def edit_fixes(path: Path, added: Sequence[Fix], removed: Collection[Fix] = ()) 
     for position in reversed([n for n, fix in enumerate(written) if fix in removed]):
         del entries[position]
     entries.extend(yaml.load(fix.line()) for fix in added)
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         yaml.dump(document, draft)
 
 

@@ -11,14 +11,12 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from yoloforge.errors import DatasetError
+from yoloforge.structures.window import FILL
 
 IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 )
 FORMAT_NAMES = "JPEG, PNG, BMP, TIFF, WebP or AVIF"
-FILL = 114
-"""The grey that pads images, and that shows where they are transparent."""
-
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "AVIF")
 _WHITES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 """A 16-bit file often holds a sensor's 12 bits, so white is the least of these that fits."""

@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from yoloforge.errors import DatasetError, listing
+from yoloforge.structures.box_formats import Box, Size
 
 HELD_OUT = ("val", "test")
 SPLITS = ("train", *HELD_OUT)
 
-Box = tuple[float, float, float, float]
-Size = tuple[int, int]
 Read = Callable[[], bytes]
 """Gives an image's file, in whichever process calls it."""
 

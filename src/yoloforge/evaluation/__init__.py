@@ -1,1 +1,1 @@
-"""From network outputs to detections, scores and verdicts."""
+"""Judges detections: matching, COCO scores, intervals, error causes and label issues."""

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from yoloforge.data.mending import narrow_side
-from yoloforge.data.store import Split
+from yoloforge.data.audit.repair import narrow_side
+from yoloforge.data.shards import Split
 from yoloforge.errors import few
-from yoloforge.evaluation.suspects import LIKELY, Suspect
+from yoloforge.evaluation.label_issues import LIKELY, Suspect
 
 Step = tuple[float, str]
 """A rough guess at the AP50 to be gained, which only orders the steps, and the advice."""

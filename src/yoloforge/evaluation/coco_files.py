@@ -7,10 +7,10 @@ from typing import Any, NotRequired, TypeVar
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
-from yoloforge import console
-from yoloforge.data.store import Coco
+from yoloforge.data.shards import Coco
 from yoloforge.errors import DatasetError, listing
-from yoloforge.files import read_json
+from yoloforge.utils import console
+from yoloforge.utils.files import read_json
 
 T = TypeVar("T")
 

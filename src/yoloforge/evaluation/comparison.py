@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import cv2
 
-from yoloforge.data.store import Coco
-from yoloforge.evaluation import precision
-from yoloforge.evaluation.causes import Causes
-from yoloforge.evaluation.detections import NMS_IOU
+from yoloforge.data.shards import Coco
+from yoloforge.evaluation import average_precision
+from yoloforge.evaluation.class_matching import common_classes
+from yoloforge.evaluation.coco_scores import STANDARD_LIMIT
+from yoloforge.evaluation.error_causes import Causes
 from yoloforge.evaluation.matching import Entries, Matches
-from yoloforge.evaluation.renaming import common_classes
-from yoloforge.evaluation.scoring import STANDARD_LIMIT
 from yoloforge.evaluation.verdicts import judge
+from yoloforge.inference.postprocessing import NMS_IOU
 
 Result = tuple[Coco, Entries]
 """The labels that a model was scored on, and its detections."""
@@ -107,11 +107,12 @@ def _merged(results: Entries, class_ids: Mapping[int, int]) -> Entries:
 def compare(labels: Coco, first: Entries, second: Entries) -> dict[str, Any]:
     """Differences are the second's less the first's. Both are resampled with the same images."""
     both = [Matches.of(labels, results) for results in (first, second)]
-    weights = precision.resamples(len(labels["images"]))
+    weights = average_precision.resamples(len(labels["images"]))
     a, b = (
-        precision.named_aps(precision.all_aps(m.limited(STANDARD_LIMIT), weights)) for m in both
+        average_precision.named_aps(average_precision.all_aps(m.limited(STANDARD_LIMIT), weights))
+        for m in both
     )
-    confidences = [precision.best_confidence(matches) or 1 for matches in both]
+    confidences = [average_precision.best_confidence(matches) or 1 for matches in both]
     before, after = (
         {i["index"]: i["misses"] + i["false_alarms"] for i in judge(Causes.of(m.above(confidence)))}
         for m, confidence in zip(both, confidences, strict=True)
@@ -126,10 +127,10 @@ def compare(labels: Coco, first: Entries, second: Entries) -> dict[str, Any]:
         "images": len(labels["images"]),
         "scores": {
             name: {
-                "first": precision.point(a[name]),
-                "second": precision.point(b[name]),
-                "difference": precision.point(b[name] - a[name]),
-                "interval": precision.interval(b[name] - a[name], least=-1),
+                "first": average_precision.point(a[name]),
+                "second": average_precision.point(b[name]),
+                "difference": average_precision.point(b[name] - a[name]),
+                "interval": average_precision.interval(b[name] - a[name], least=-1),
             }
             for name in a
         },

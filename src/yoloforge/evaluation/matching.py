@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask
 
-from yoloforge.data.records import Box
-from yoloforge.data.store import Coco, from_xywh
+from yoloforge.data.shards import Coco
+from yoloforge.structures.box_formats import Box, from_xywh
 
 Entries = Sequence[Mapping[str, Any]]
 Indices = NDArray[np.intp]

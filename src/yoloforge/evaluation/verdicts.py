@@ -10,11 +10,11 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 
-from yoloforge.data.records import Box
-from yoloforge.evaluation import precision
-from yoloforge.evaluation.causes import CAUSES, CLASS, NONE, Causes
+from yoloforge.evaluation import average_precision
+from yoloforge.evaluation.coco_scores import STANDARD_LIMIT
+from yoloforge.evaluation.error_causes import CAUSES, CLASS, NONE, Causes
 from yoloforge.evaluation.matching import Boxes, Matches
-from yoloforge.evaluation.scoring import STANDARD_LIMIT
+from yoloforge.structures.box_formats import Box
 
 FORMAT = 2
 
@@ -50,18 +50,23 @@ def uncertainty_and_causes(matches: Matches) -> dict[str, Any]:
     """Of every detection that standard AP counts, however faint."""
     matches = matches.limited(STANDARD_LIMIT)
     aps, causes = (
-        precision.all_aps(matches, precision.resamples(matches.images)),
+        average_precision.all_aps(matches, average_precision.resamples(matches.images)),
         Causes.of(matches),
     )
     counts, lost = causes.counts(), causes.ap_lost()
-    classes = {}
+    classes: dict[str, dict[str, Any]] = {}
     for category, name in enumerate(matches.names):
-        own = precision.named_aps(aps[:, :, [category]])
-        classes[name] = {key: precision.point(values) for key, values in own.items()}
-        classes[name] |= {"intervals": {key: precision.interval(v) for key, v in own.items()}}  # type: ignore[dict-item]
+        own = average_precision.named_aps(aps[:, :, [category]])
+        classes[name] = {key: average_precision.point(values) for key, values in own.items()}
+        classes[name] |= {
+            "intervals": {key: average_precision.interval(v) for key, v in own.items()}
+        }
     return {
         "errors": {name: {"count": counts[name], "ap_lost": lost[name]} for name in CAUSES},
-        "intervals": {key: precision.interval(v) for key, v in precision.named_aps(aps).items()},
+        "intervals": {
+            key: average_precision.interval(v)
+            for key, v in average_precision.named_aps(aps).items()
+        },
         "classes": classes,
     }
 
@@ -81,7 +86,7 @@ def inspect_split(matches: Matches, confidence: float) -> dict[str, Any]:
     return document | {
         **_count(boxes),
         "confusion": _confusion(causes),
-        "curves": precision.curves(matches.limited(STANDARD_LIMIT)),
+        "curves": average_precision.curves(matches.limited(STANDARD_LIMIT)),
         "images": images,
     }
 

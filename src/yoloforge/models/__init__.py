@@ -1,1 +1,1 @@
-"""The networks: their blocks, sizes, folding and files."""
+"""The networks: layers, families, heads, decoders, assigners, losses and model files."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from yoloforge.models.card import Card
-from yoloforge.models.network import Network, outline
+from yoloforge.models.network import Network, build_meta_model
+from yoloforge.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,9 @@ class Cost:
     """Twice the multiply-adds of the deployed model's weighted layers, for one image."""
 
 
-def cost_by_part(card: Card) -> dict[str, Cost]:
+def cost_by_part(spec: ModelSpec) -> dict[str, Cost]:
     """The cost of each block, by its name in the network, and then of the "total"."""
-    network = outline(card)
+    network = build_meta_model(spec)
     fused = network.fused()
     flops: dict[nn.Module, int] = {}
 
@@ -30,7 +30,7 @@ def cost_by_part(card: Card) -> dict[str, Cost]:
     for module in fused.modules():
         if isinstance(module, nn.Conv2d | nn.Linear):
             module.register_forward_hook(count)
-    fused(torch.empty(1, 3, card.resolution, card.resolution, device="meta"))
+    fused(torch.empty(1, 3, spec.resolution, spec.resolution, device="meta"))
 
     def measure(name: str) -> Cost:
         deployed = dict(fused.named_modules()).get(name, nn.Identity())
@@ -57,5 +57,5 @@ def parts_of(network: Network) -> list[str]:
     return list(within(network, ""))
 
 
-def cost_of(card: Card) -> Cost:
-    return cost_by_part(card)["total"]
+def cost_of(spec: ModelSpec) -> Cost:
+    return cost_by_part(spec)["total"]

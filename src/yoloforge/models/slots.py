@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from yoloforge.models.families import Anchors
+from yoloforge.models.architectures import Anchors
 
 
 def point_anchors(strides: Sequence[int]) -> Anchors:

@@ -6,20 +6,20 @@ from dataclasses import dataclass, field, replace
 from functools import cache, reduce
 from typing import NamedTuple
 
-from yoloforge import console
-from yoloforge.config import COSTS, Params
+from yoloforge.config.loading import changed
+from yoloforge.config.schema import COSTS, Params
+from yoloforge.config.search_space import draws, other_axes
 from yoloforge.errors import ParamsError, listing
-from yoloforge.models.card import Card
 from yoloforge.models.cost import cost_of
-from yoloforge.models.network import outline
-from yoloforge.params import changed
+from yoloforge.models.network import build_meta_model
+from yoloforge.models.spec import ModelSpec
 from yoloforge.search.trial import Trial
-from yoloforge.space import draws, other_axes
 from yoloforge.training.job import Job
+from yoloforge.utils import console
 
 
 @dataclass
-class Candidates:
+class TrialSet:
     trials: list[Trial] = field(default_factory=list)
     baseline_costs: dict[str, float] = field(default_factory=dict)
     """Known even where the baseline is over budget, and so is no trial."""
@@ -35,24 +35,24 @@ class _Draw(NamedTuple):
 
 
 def propose(
-    params: Params, job_for: Callable[[Params], Job], latency_ms: Callable[[Card], float]
-) -> Candidates:
+    params: Params, job_for: Callable[[Params], Job], latency_ms: Callable[[ModelSpec], float]
+) -> TrialSet:
     """More `search.trials` add to the same trials."""
-    found, budgets, overshoots = Candidates(), params.search.budgets, []
+    found, budgets, overshoots = TrialSet(), params.search.budgets, []
     others, latency_ms = other_axes(params.search.others), cache(latency_ms)
     distinct = _distinct(params, job_for, found.conflicts)
-    with console.Meter("Choosing trial", params.search.trials) as meter:
+    with console.ProgressBar("Choosing trial", params.search.trials) as bar:
         for chosen, job, is_baseline in _near_the_budget_first(distinct, budgets):
-            meter.show(len(found.trials))
-            costs = dict(counted_costs(job.card))
+            bar.show(len(found.trials))
+            costs = dict(counted_costs(job.spec))
             if "latency_ms" in budgets and (is_baseline or not _over(costs, budgets)):
-                costs["latency_ms"] = latency_ms(job.card)
+                costs["latency_ms"] = latency_ms(job.spec)
             if is_baseline:
                 found.baseline_costs = costs
             if over := _over(costs, budgets):
                 is_untimed = "latency_ms" not in costs  # so it may be further over than it seems
                 overshoots.append(
-                    max((is_untimed, costs[n] / budgets[n], n, job.card) for n in over)
+                    max((is_untimed, costs[n] / budgets[n], n, job.spec) for n in over)
                 )
                 found.over_budget += 1
                 continue
@@ -62,9 +62,9 @@ def propose(
                 break
 
     if not found.trials:
-        _, ratio, name, card = min(overshoots, key=lambda overshoot: overshoot[:2])
+        _, ratio, name, spec = min(overshoots, key=lambda overshoot: overshoot[:2])
         raise ParamsError(
-            f"no shape fits search.max_{name} of {budgets[name]:,}; the cheapest ({card.shape}) "
+            f"no shape fits search.max_{name} of {budgets[name]:,}; the cheapest ({spec.shape}) "
             f"takes {round(ratio * budgets[name], 4):,.10g} {COSTS[name]}. Raise the budget, or "
             f"search smaller shapes{listing([f'Passed over: {why}' for why in found.conflicts])}"
         )
@@ -92,7 +92,7 @@ def _near_the_budget_first(drawn: Iterable[_Draw], budgets: dict[str, float]) ->
     """The best model for a budget seldom leaves half of it unused. Latency is too dear to ask."""
     later = []
     for draw in drawn:
-        costs = counted_costs(draw.job.card)
+        costs = counted_costs(draw.job.spec)
         shares = [costs[name] / limit for name, limit in budgets.items() if name in costs]
         if draw.is_baseline or max(shares, default=1) >= 0.5:
             yield draw
@@ -102,8 +102,8 @@ def _near_the_budget_first(drawn: Iterable[_Draw], budgets: dict[str, float]) ->
 
 
 @cache
-def counted_costs(card: Card) -> dict[str, float]:
-    cost = cost_of(card)
+def counted_costs(spec: ModelSpec) -> dict[str, float]:
+    cost = cost_of(spec)
     return {"gflops": round(cost.gflops, 4), "parameters": cost.deploy_parameters}
 
 
@@ -119,15 +119,15 @@ def _value(params: Params, key: str) -> object:
 
 def _identity(job: Job) -> object:
     """Equal for settings that round to one network, spell out a default, or have no effect."""
-    card, train = job.card, job.params
-    reads_one_group = card.partial_aux and card.aux and getattr(card.blueprint, "e_elan", False)
-    network = card.name, card.backbone, card.resolution, reads_one_group, _layers(card)
-    assigner = train.loss.assigner_for(card.head)
-    loss = replace(train.loss, assigner=assigner, aux=train.loss.aux * card.aux)
+    spec, train = job.spec, job.params
+    reads_one_group = spec.partial_aux and spec.aux and getattr(spec.arch, "e_elan", False)
+    network = spec.name, spec.backbone, spec.resolution, reads_one_group, _layers(spec)
+    assigner = train.loss.assigner_for(spec.head)
+    loss = replace(train.loss, assigner=assigner, aux=train.loss.aux * spec.aux)
     factor = train.pretrained_lr_factor * bool(job.start)
     return network, replace(train, loss=loss, pretrained_lr_factor=factor)
 
 
 @cache
-def _layers(card: Card) -> str:
-    return repr(outline(card))
+def _layers(spec: ModelSpec) -> str:
+    return repr(build_meta_model(spec))

@@ -3,16 +3,16 @@
 from dataclasses import asdict
 from typing import Any
 
-from yoloforge.config import COSTS, Params, SearchParams
-from yoloforge.console import setting_text
-from yoloforge.params import search_inputs
-from yoloforge.search.candidates import Candidates
-from yoloforge.search.verdict import Verdict
+from yoloforge.config.loading import search_inputs
+from yoloforge.config.schema import COSTS, Params, SearchParams
+from yoloforge.search.candidates import TrialSet
+from yoloforge.search.result import SearchResult
+from yoloforge.utils.console import setting_text
 
 FORMAT = 1
 
 
-def summary(found: Candidates, verdict: Verdict, settings: Params) -> dict[str, Any]:
+def summary(found: TrialSet, verdict: SearchResult, settings: Params) -> dict[str, Any]:
     first, params = found.trials[0], settings.search
     return {
         "format": FORMAT,
@@ -32,7 +32,7 @@ def summary(found: Candidates, verdict: Verdict, settings: Params) -> dict[str, 
     }
 
 
-def _conclusions(found: Candidates, verdict: Verdict, params: SearchParams) -> list[str]:
+def _conclusions(found: TrialSet, verdict: SearchResult, params: SearchParams) -> list[str]:
     winner, best, first = verdict.winner, verdict.front[-1], found.trials[0]
 
     def cost(costs: dict[str, float]) -> str:
@@ -41,7 +41,7 @@ def _conclusions(found: Candidates, verdict: Verdict, params: SearchParams) -> l
     others = "".join(f", {key} {setting_text(value)}" for key, value in winner.others.items())
     lines = [
         f"Trial {winner.number} wins, with val AP {winner.ap:.3f} for {cost(winner.costs)}: "
-        f"{winner.job.card.shape}{others}."
+        f"{winner.job.spec.shape}{others}."
     ]
     if best is not winner:
         lines.append(

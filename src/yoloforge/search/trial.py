@@ -32,7 +32,7 @@ class Trial:
     def row(self, status: str) -> dict[str, Any]:
         return {
             "trial": self.number,
-            **asdict(self.job.card.shape),
+            **asdict(self.job.spec.shape),
             **self.others,
             **self.costs,
             "epochs": len(self.history),

@@ -1,17 +1,17 @@
 """The training boxes -> anchors."""
 
-from yoloforge import console
-from yoloforge.data.store import Split
-from yoloforge.files import write_bytes, write_json
-from yoloforge.models.storage import read_card
-from yoloforge.project import Project
-from yoloforge.reporting.plots import anchors_plot
-from yoloforge.training.anchors import box_sizes, choose_anchors, has_trained_anchors
+from yoloforge.data.shards import Split
+from yoloforge.models.anchors import box_sizes, choose_anchors, has_trained_anchors
+from yoloforge.models.weights import read_spec
+from yoloforge.project.paths import Project
+from yoloforge.report.plots import anchors_plot
+from yoloforge.utils import console
+from yoloforge.utils.files import write_bytes, write_json
 
 
 def run(project: Project) -> None:
     params, sizes_wh = project.params, box_sizes(Split(project.dataset, "train"))
-    start = read_card(project.start_weights) if params.model.brings_weights else None
+    start = read_spec(project.start_weights) if params.model.brings_weights else None
     document = choose_anchors(sizes_wh, params, start)
     write_json(project.anchors, document)
     write_bytes(project.anchors_plot, anchors_plot(sizes_wh.numpy(), document))

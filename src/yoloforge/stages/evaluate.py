@@ -3,24 +3,28 @@
 from dataclasses import replace
 from functools import partial
 
-from yoloforge import console
-from yoloforge.config import input_sides
+from yoloforge.config.schema import input_sides
 from yoloforge.data.records import HELD_OUT
-from yoloforge.data.store import Split
-from yoloforge.deploy.detector import Detector
-from yoloforge.deploy.results import Detect, results_in, score_splits
-from yoloforge.evaluation.batched import coco_results
-from yoloforge.evaluation.scoring import Scored, Scores, score
-from yoloforge.files import read_json, write_json
-from yoloforge.models.storage import load_network, read_card
-from yoloforge.outputs import link_int8
-from yoloforge.project import Project
+from yoloforge.data.shards import Split
+from yoloforge.evaluation.coco_scores import CocoScores, Scores, score
+from yoloforge.inference.batched import coco_results
+from yoloforge.inference.detector import Detector
+from yoloforge.inference.split_results import Detect, results_in
+from yoloforge.models.weights import load_network, read_spec
+from yoloforge.project.outputs import link_int8
+from yoloforge.project.paths import Project
+from yoloforge.stages.scoring import score_splits
 from yoloforge.training.devices import best_device
-from yoloforge.training.gpus import find_gpus
+from yoloforge.utils import console
+from yoloforge.utils.files import read_json, write_json
+from yoloforge.utils.gpus import find_gpus
 
 
 def run(project: Project) -> None:
-    from yoloforge.reporting.tracking import metric_names, tracked  # which the rest can do without
+    from yoloforge.integrations.mlflow.tracking import (
+        metric_names,  # which the rest can do without
+        tracked,
+    )
 
     link_int8(project)  # as after DVC has restored an earlier export
     scored = score_export(project)
@@ -44,7 +48,7 @@ def run(project: Project) -> None:
     _show(scored, by_side)
 
 
-def score_export(project: Project) -> dict[str, Scored]:
+def score_export(project: Project) -> dict[str, CocoScores]:
     """Scores the ONNX file, or on a GPU the safetensors file, which `export` found to agree."""
     if find_gpus().usable:
         detect = _in_pytorch(project)
@@ -55,11 +59,11 @@ def score_export(project: Project) -> dict[str, Scored]:
 
 def _in_pytorch(project: Project, resolution: int | None = None) -> Detect:
     network = load_network(project.exported_weights).to(best_device())
-    network.card = replace(network.card, resolution=resolution or network.card.resolution)
+    network.spec = replace(network.spec, resolution=resolution or network.spec.resolution)
     return partial(coco_results, network)
 
 
-def _show(scored: dict[str, Scored], by_side: dict[int, dict[str, Scores]]) -> None:
+def _show(scored: dict[str, CocoScores], by_side: dict[int, dict[str, Scores]]) -> None:
     columns = ("ap", "ap50", "ap75", "ar100")
     rows = [(name, *(result.scores[c] for c in columns)) for name, result in scored.items()]
     for name, result in scored.items():
@@ -73,9 +77,9 @@ def _show(scored: dict[str, Scored], by_side: dict[int, dict[str, Scores]]) -> N
 
 def _score_at_other_sizes(project: Project) -> dict[int, dict[str, Scores]]:
     """Those asked for, and the smallest and largest that the model was trained at."""
-    card = read_card(project.exported_weights)
-    trained = input_sides(card, read_json(project.run)["params"]["train.augment.multi_scale"])
-    sides = {*project.params.evaluate.resolutions, trained[0], trained[-1]} - {card.resolution}
+    spec = read_spec(project.exported_weights)
+    trained = input_sides(spec, read_json(project.run)["params"]["train.augment.multi_scale"])
+    sides = {*project.params.evaluate.resolutions, trained[0], trained[-1]} - {spec.resolution}
     splits, by_side = [Split(project.dataset, name) for name in HELD_OUT], {}
     for side in sorted(sides):
         detect = _in_pytorch(project, side)
@@ -83,7 +87,7 @@ def _score_at_other_sizes(project: Project) -> dict[int, dict[str, Scores]]:
     return by_side
 
 
-def _write_plots(project: Project, test: Scored) -> None:
+def _write_plots(project: Project, test: CocoScores) -> None:
     bars = [{"class": name, "ap": scores["ap"]} for name, scores in test.by_class.items()]
     curves = [
         {"class": name, "recall": step / 100, "precision": precision}

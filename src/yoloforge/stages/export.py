@@ -4,28 +4,28 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from yoloforge import console
-from yoloforge.data.store import Split
-from yoloforge.deploy.export import Files, export, shaped_graph
-from yoloforge.deploy.measuring import (
+from yoloforge.data.shards import Split
+from yoloforge.errors import ParamsError
+from yoloforge.evaluation.average_precision import best_confidence
+from yoloforge.evaluation.matching import Matches
+from yoloforge.export.exporter import ExportFiles, export, shaped_graph
+from yoloforge.export.latency import processor
+from yoloforge.export.measurement import (
     MOST_IMAGES,
     Measurement,
     images_for_a_cpu,
     measure,
     measure_network,
 )
-from yoloforge.deploy.timing import processor
-from yoloforge.errors import ParamsError
-from yoloforge.evaluation.batched import coco_results
-from yoloforge.evaluation.matching import Matches
-from yoloforge.evaluation.precision import best_confidence
-from yoloforge.files import write_json
-from yoloforge.models.card import Card
-from yoloforge.models.storage import load_network
-from yoloforge.outputs import link_int8
-from yoloforge.project import Project
+from yoloforge.inference.batched import coco_results
+from yoloforge.models.spec import ModelSpec
+from yoloforge.models.weights import load_network
+from yoloforge.project.outputs import link_int8
+from yoloforge.project.paths import Project
 from yoloforge.training.devices import best_device
-from yoloforge.training.gpus import find_gpus
+from yoloforge.utils import console
+from yoloforge.utils.files import write_json
+from yoloforge.utils.gpus import find_gpus
 
 FORMAT = 1
 
@@ -35,19 +35,21 @@ Models = dict[str, tuple[Path, Measurement]]
 
 
 def run(project: Project) -> None:
-    from yoloforge.reporting.tracking import tracked  # so that `write_exports` needs no MLflow
+    from yoloforge.integrations.mlflow.tracking import (
+        tracked,  # so that `write_exports` needs no MLflow
+    )
 
-    card, models = write_exports(project)
+    spec, models = write_exports(project)
     with tracked(project) as run:
         run.log_files(project.exported_weights)
         for name, (file, own) in models.items():
             values = {"val_ap": own.ap, "bytes": own.bytes, "latency_ms": own.ms}
             run.log_results({f"export/{name.lower()}/{key}": v for key, v in values.items()})
             if file.suffix == ".onnx":
-                run.log_model(file, card.confidence, project.params)
+                run.log_model(file, spec.confidence, project.params)
 
 
-def write_exports(project: Project) -> tuple[Card, Models]:
+def write_exports(project: Project) -> tuple[ModelSpec, Models]:
     """Writes, scores and times each file.
 
     With a GPU, only the ONNX file runs on the CPU, on as many images as that has time for.
@@ -63,12 +65,12 @@ def write_exports(project: Project) -> tuple[Card, Models]:
     spread = val.spread(MOST_IMAGES)
     results = coco_results(trained.to(device), val, spread)
     confidence = best_confidence(Matches.of(val.part(spread), results))
-    trained.card = replace(trained.card, confidence=confidence or trained.card.confidence)
-    files = Files(project.exported_weights, project.exported_onnx, project.exported_dynamic)
+    trained.spec = replace(trained.spec, confidence=confidence or trained.spec.confidence)
+    files = ExportFiles(project.exported_weights, project.exported_onnx, project.exported_dynamic)
     export(trained.cpu(), graph, list(train.some_images(_DRIFT_IMAGES)), files, nms=params.nms)
 
     if find_gpus().usable and not params.int8:  # whose small loss takes many images to tell
-        spread = spread[:: math.ceil(len(spread) / images_for_a_cpu(trained.card)) or 1]
+        spread = spread[:: math.ceil(len(spread) / images_for_a_cpu(trained.spec)) or 1]
     fused = load_network(files.weights)
     fused_results = coco_results(fused.to(device), val, spread)
     models = {
@@ -81,38 +83,38 @@ def write_exports(project: Project) -> tuple[Card, Models]:
     }
     loss = None
     if params.int8:
-        from yoloforge.deploy.quantising import export_int8  # which takes a second to load
+        from yoloforge.export.int8 import export_int8  # which takes a second to load
 
-        in_int8 = export_int8(graph, fused.card, as_onnx, train, val, project.int8_file, params)
+        in_int8 = export_int8(graph, fused.spec, as_onnx, train, val, project.int8_file, params)
         models["INT8"] = project.exported_int8, in_int8
         loss = round((as_onnx.ap or 0) - (in_int8.ap or 0), 6)
         link_int8(project)
     write_json(project.int8_loss, loss)  # DVC does not keep an empty folder
 
-    _write(project, fused.card, models, len(spread))
-    _show(fused.card, models, len(spread), is_tuned=bool(confidence))
-    return fused.card, models
+    _write(project, fused.spec, models, len(spread))
+    _show(fused.spec, models, len(spread), is_tuned=bool(confidence))
+    return fused.spec, models
 
 
-def _write(project: Project, card: Card, models: Models, images: int) -> None:
+def _write(project: Project, spec: ModelSpec, models: Models, images: int) -> None:
     """The times stand apart, since all else comes out the same in every run."""
     rows = {
         name: {"file": str(file), "bytes": own.bytes, "ap": own.ap, "ap50": own.ap50}
         for name, (file, own) in models.items()
     }
     times = {name: own.ms for name, (_, own) in models.items()}
-    write_json(project.exported_card, card.to_metadata())
+    write_json(project.exported_spec, spec.to_metadata())
     write_json(project.exports, {"format": FORMAT, "images": images, "models": rows})
     write_json(project.export_latency, {"format": FORMAT, "on": processor(), "ms": times})
 
 
-def _show(card: Card, models: Models, images: int, *, is_tuned: bool) -> None:
+def _show(spec: ModelSpec, models: Models, images: int, *, is_tuned: bool) -> None:
     rows = [
         (name, own.ap, f"{own.bytes / 1e6:.2f}", f"{own.ms:.2f}", file)
         for name, (file, own) in models.items()
     ]
     console.table(["model", f"AP on {images:,} val images", "MB", "ms an image", "file"], rows)
     why = "which has the best F1 on val" if is_tuned else "as val has no hits to choose it by"
-    others = "" if card.is_square else " An image of another shape gets an input of its own."
-    console.say("The input is {} by {} px.".format(*card.input_size) + others)
-    console.say(f"The default confidence is {card.confidence}, {why}.")
+    others = "" if spec.is_square else " An image of another shape gets an input of its own."
+    console.say("The input is {} by {} px.".format(*spec.input_size) + others)
+    console.say(f"The default confidence is {spec.confidence}, {why}.")

@@ -3,19 +3,19 @@
 from functools import partial
 from pathlib import Path
 
-from yoloforge import console
-from yoloforge.files import file_digest, write_json
-from yoloforge.fingerprints import (
+from yoloforge.integrations.mlflow.outbox import Outbox
+from yoloforge.project.fingerprints import (
     SourceAwayError,
     data_fingerprint,
     pretrain_fingerprint,
     refuse_output_as_weights,
     weights_fingerprint,
 )
-from yoloforge.imports import code_fingerprint
-from yoloforge.outputs import link_int8, refuse_to_delete_strays
-from yoloforge.project import Project
-from yoloforge.reporting.outbox import Outbox
+from yoloforge.project.outputs import link_int8, refuse_to_delete_strays
+from yoloforge.project.paths import Project
+from yoloforge.utils import console
+from yoloforge.utils.code_hash import code_fingerprint
+from yoloforge.utils.files import file_digest, write_json
 
 STAGES = (
     "start",
@@ -57,13 +57,15 @@ def run(project: Project) -> None:
         )
     for name, path in (("adopted", project.adopted_search), ("fixes", project.fixes)):
         write_json(project.fingerprint(name), file_digest(path) if path.exists() else None)
-    write_json(project.fingerprint("trial"), code_fingerprint("yoloforge.cluster.trials"))
+    write_json(project.fingerprint("trial"), code_fingerprint("yoloforge.integrations.ray.trials"))
     for stage in STAGES:
         write_json(project.fingerprint(stage), code_fingerprint(f"yoloforge.stages.{stage}"))
     if Outbox(project).waiting():
-        from yoloforge.reporting.tracking import Courier  # which takes seconds to load
+        from yoloforge.integrations.mlflow.tracking import (
+            OutboxSender,  # which takes seconds to load
+        )
 
-        if Courier(project).deliver() and not Outbox(project).waiting():
+        if OutboxSender(project).deliver() and not Outbox(project).waiting():
             console.say("MLflow now has the record that was waiting for it.")
 
 

@@ -3,13 +3,13 @@
 import shutil
 from collections import defaultdict
 
-from yoloforge import console
-from yoloforge.data.audit import Audit, audit
+from yoloforge.data.audit.auditor import Audit, audit
 from yoloforge.data.fixes import read_fixes
-from yoloforge.data.writing import write_dataset
+from yoloforge.data.shard_writer import write_dataset
 from yoloforge.errors import few, listing
-from yoloforge.files import write_json
-from yoloforge.project import Project
+from yoloforge.project.paths import Project
+from yoloforge.utils import console
+from yoloforge.utils.files import write_json
 
 
 def run(project: Project) -> None:

@@ -3,29 +3,29 @@
 from collections.abc import Sequence
 from typing import Any
 
-from yoloforge import console
 from yoloforge.data.records import HELD_OUT, SPLITS
-from yoloforge.data.store import Split
+from yoloforge.data.shards import Split
 from yoloforge.evaluation.advice import next_steps
+from yoloforge.evaluation.label_issues import find_suspects
 from yoloforge.evaluation.matching import MATCH_IOU, Matches
-from yoloforge.evaluation.suspects import find_suspects
 from yoloforge.evaluation.verdicts import FORMAT, Counts, inspect_split
-from yoloforge.files import read_json, write_json
-from yoloforge.models.card import Card
-from yoloforge.project import Project, Results
-from yoloforge.reporting.making import making_section
-from yoloforge.reporting.report import write_report
-from yoloforge.reporting.tracking import tracked
+from yoloforge.integrations.mlflow.tracking import tracked
+from yoloforge.models.spec import ModelSpec
+from yoloforge.project.paths import Project, Results
+from yoloforge.report.page import write_report
+from yoloforge.report.training_section import training_section
+from yoloforge.utils import console
+from yoloforge.utils.files import read_json, write_json
 
 _COUNTS = list(Counts.__annotations__)
 
 
 def run(project: Project) -> None:
-    card = Card.from_metadata(read_json(project.exported_card), project.exported_card)
-    errors = find_errors(project, HELD_OUT, project.params.inspect.confidence or card.confidence)
-    errors |= _what_to_mend(project, errors["splits"]["val"], card.resolution)
+    spec = ModelSpec.from_metadata(read_json(project.exported_spec), project.exported_spec)
+    errors = find_errors(project, HELD_OUT, project.params.inspect.confidence or spec.confidence)
+    errors |= _what_to_mend(project, errors["splits"]["val"], spec.resolution)
     write_json(project.errors, errors, indent=None)
-    write_report(project, card, making_section(project))
+    write_report(project, spec, training_section(project))
 
     with tracked(project) as run:
         # An experiment that changes only this stage has a run too, which would have no scores.

@@ -1,8 +1,8 @@
 """A folder per class, or crops of the training boxes -> a backbone for the search's winner."""
 
-from yoloforge import console
-from yoloforge.files import file_digest, read_json, write_bytes, write_json
-from yoloforge.project import Project
+from yoloforge.project.paths import Project
+from yoloforge.utils import console
+from yoloforge.utils.files import file_digest, read_json, write_bytes, write_json
 
 
 def run(project: Project) -> None:
@@ -12,11 +12,11 @@ def run(project: Project) -> None:
         return
 
     # Imported here, so that a project without pretraining does not wait for PyTorch to load.
-    from yoloforge.training.classifier import ClassifierJob
-    from yoloforge.training.starts import Starts
+    from yoloforge.project.jobs import classifier_job
+    from yoloforge.project.starting_weights import StartingWeightsCache
 
     params, code = project.chosen_params(), file_digest(project.fingerprint("pretrain"))
-    job = ClassifierJob.of(project, params, Starts(project).of(params.model), code)
+    job = classifier_job(project, params, StartingWeightsCache(project).of(params.model), code)
     if job.backbone_path.exists():
         console.say("This backbone was trained before, and is taken from the cache.")
     job.complete()

@@ -7,14 +7,14 @@ from importlib import import_module
 
 import psutil
 
-from yoloforge.program import end_when, run_program
+from yoloforge.utils.processes import end_when, run_program
 
 
 def run_stage(name: str) -> None:
     """Runs `yoloforge.stages.NAME`. It is loaded late, so that Ctrl-C is calm from the start."""
 
     def work() -> None:
-        from yoloforge.project import Project
+        from yoloforge.project.paths import Project
 
         import_module(f"{__package__}.{name}").run(Project())
 

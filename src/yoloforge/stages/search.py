@@ -6,28 +6,28 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from yoloforge import console
-from yoloforge.config import Params
-from yoloforge.data.store import Split
+from yoloforge.config.loading import search_inputs
+from yoloforge.config.schema import Params
+from yoloforge.config.search_space import settings_of
+from yoloforge.data.shards import Split
 from yoloforge.errors import ParamsError
-from yoloforge.files import file_digest, read_json, write_bytes, write_csv, write_json
-from yoloforge.models.card import Card
-from yoloforge.params import search_inputs
-from yoloforge.project import Project
+from yoloforge.models.spec import ModelSpec
+from yoloforge.project.jobs import JobFactory
+from yoloforge.project.paths import Project
 from yoloforge.search import halving
-from yoloforge.search.candidates import Candidates, counted_costs, propose
+from yoloforge.search.candidates import TrialSet, counted_costs, propose
+from yoloforge.search.result import SearchResult
 from yoloforge.search.summary import summary
 from yoloforge.search.trial import Trial
-from yoloforge.search.verdict import Verdict
-from yoloforge.space import settings_of
 from yoloforge.training.job import Job
-from yoloforge.training.job_maker import JobMaker
+from yoloforge.utils import console
+from yoloforge.utils.files import file_digest, read_json, write_bytes, write_csv, write_json
 
 # Ray, ONNX and matplotlib are imported where they are used, so that nobody else waits for them.
 
 
 def run(project: Project) -> None:
-    params, jobs = project.params, JobMaker(project, file_digest(project.fingerprint("trial")))
+    params, jobs = project.params, JobFactory(project, file_digest(project.fingerprint("trial")))
     if params.search.trials == 0:
         _pass_through(project, jobs.job(params))
         return
@@ -41,7 +41,7 @@ def run(project: Project) -> None:
     _train(found.trials, plan, params)
 
     val_boxes = sum(not label.crowd for labels in val.labels for label in labels)
-    verdict = Verdict.of(found.trials, params.search.cost, val_boxes)
+    verdict = SearchResult.of(found.trials, params.search.cost, val_boxes)
     write_csv(project.search_table, [verdict.row(trial) for trial in found.trials])
     write_json(project.best_trial, verdict.row(verdict.winner))
     _write_summary(project, search := summary(found, verdict, params))
@@ -50,7 +50,7 @@ def run(project: Project) -> None:
 
 def _pass_through(project: Project, job: Job) -> None:
     """The search that these settings were adopted from stays in the report and in MLflow."""
-    row = Trial(0, job, {}, counted_costs(job.card), is_baseline=True).row("winner")
+    row = Trial(0, job, {}, counted_costs(job.spec), is_baseline=True).row("winner")
     write_csv(project.search_table, [row])
     write_json(project.best_trial, row)
     if project.adopted_search.exists():
@@ -58,10 +58,10 @@ def _pass_through(project: Project, job: Job) -> None:
         tried = (settings_of(trial).items() for trial in search["trials"])
         if any(all(now[key] == json.dumps(value) for key, value in one) for one in tried):
             _write_summary(project, search)
-    console.say(f"Search is off (search.trials is 0), so the model keeps {job.card.shape}.")
+    console.say(f"Search is off (search.trials is 0), so the model keeps {job.spec.shape}.")
 
 
-def _short_jobs(jobs: JobMaker, ends: list[int]) -> Callable[[Params], Job]:
+def _short_jobs(jobs: JobFactory, ends: list[int]) -> Callable[[Params], Job]:
     def job_for(params: Params) -> Job:
         job = jobs.job(params.without_pretraining().as_trial(epochs=ends[-1], val_every=1))
         return replace(job, scored_epochs=halving.scored_epochs(ends))
@@ -69,13 +69,13 @@ def _short_jobs(jobs: JobMaker, ends: list[int]) -> Callable[[Params], Job]:
     return job_for
 
 
-def _latency_ms(project: Project, card: Card) -> float:
+def _latency_ms(project: Project, spec: ModelSpec) -> float:
     from yoloforge.search.latency import latency_ms
 
-    return latency_ms(card, project.params.search.latency_on, project.latencies)
+    return latency_ms(spec, project.params.search.latency_on, project.latencies)
 
 
-def _announce(found: Candidates, plan: list[tuple[int, int]], wanted: int) -> None:
+def _announce(found: TrialSet, plan: list[tuple[int, int]], wanted: int) -> None:
     if warning := found.trials[0].job.shortfall:
         console.warn(warning.replace("train.epochs", "search.epochs"))
     for reason, count in found.conflicts.items():
@@ -89,15 +89,17 @@ def _announce(found: Candidates, plan: list[tuple[int, int]], wanted: int) -> No
 
 
 def _train(trials: list[Trial], plan: list[tuple[int, int]], params: Params) -> None:
-    from yoloforge.cluster.places import place_for
-    from yoloforge.cluster.trials import run_round
+    from yoloforge.integrations.ray.executors import executor_for
+    from yoloforge.integrations.ray.trials import run_round
 
-    with place_for(params.cluster) as place:
-        halving.halve(trials, plan, partial(run_round, place, per_gpu=params.search.trials_per_gpu))
+    with executor_for(params.cluster) as executor:
+        halving.halve(
+            trials, plan, partial(run_round, executor, per_gpu=params.search.trials_per_gpu)
+        )
 
 
 def _write_summary(project: Project, search: dict[str, Any]) -> None:
-    from yoloforge.reporting.search import front_plot, settings_plot
+    from yoloforge.report.search_section import front_plot, settings_plot
 
     write_json(project.search_summary, search)
     write_bytes(project.front_plot, front_plot(search))
@@ -105,7 +107,7 @@ def _write_summary(project: Project, search: dict[str, Any]) -> None:
 
 
 def _show(project: Project, search: dict[str, Any]) -> None:
-    from yoloforge.reporting.search import trials_table
+    from yoloforge.report.search_section import trials_table
 
     console.table(*trials_table(search))
     console.say("\n".join(search["conclusions"]))

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from yoloforge import console
-from yoloforge.files import write_json
-from yoloforge.project import Project
+from yoloforge.project.paths import Project
+from yoloforge.utils import console
+from yoloforge.utils.files import write_json
 
 
 def run(project: Project) -> None:
@@ -12,11 +12,11 @@ def run(project: Project) -> None:
     source = Path(model.weights).name if model.weights else model.backbone
     if source or params.train.freeze:
         # Imported here, so that a model with nothing to check does not wait for PyTorch to load.
-        from yoloforge.pretrained.agreement import check_start
-        from yoloforge.pretrained.reading import starting_weights
+        from yoloforge.models.convert.compatibility import check_start
+        from yoloforge.models.convert.loading import starting_weights
 
         weights = starting_weights(model)
-        check_start(params, weights.card if weights else None)
+        check_start(params, weights.spec if weights else None)
         if weights:
             weights.save(project.start_weights)
     write_json(project.start_source, {"source": source})  # DVC does not keep an empty folder

@@ -2,38 +2,45 @@
 
 from dataclasses import asdict
 
-from yoloforge import console
-from yoloforge.cluster.places import place_for
-from yoloforge.cluster.workers import train_on_workers
-from yoloforge.config import ClusterParams, Params
+from yoloforge.config.schema import ClusterParams, Params
 from yoloforge.evaluation.collapse import collapse
-from yoloforge.files import digest, file_digest, read_json, replacing, write_csv, write_json
-from yoloforge.models.storage import save_network
-from yoloforge.project import Project
-from yoloforge.reporting.tracking import Run, describe_settings, log_search, tracked
+from yoloforge.integrations.mlflow.tracking import Run, describe_settings, log_search, tracked
+from yoloforge.integrations.ray.executors import executor_for
+from yoloforge.integrations.ray.workers import train_on_workers
+from yoloforge.models.weights import save_network
+from yoloforge.project.jobs import JobFactory, with_classifier_backbone
+from yoloforge.project.paths import Project
 from yoloforge.training.checkpoint import Checkpoint, Epoch
 from yoloforge.training.job import Job
-from yoloforge.training.job_maker import JobMaker, with_classifier_backbone
 from yoloforge.training.preview import first_batch_picture
+from yoloforge.utils import console
+from yoloforge.utils.files import (
+    atomic_write,
+    digest,
+    file_digest,
+    read_json,
+    write_csv,
+    write_json,
+)
 
 _MANY_UNMATCHED = 0.02
 
 
 def run(project: Project) -> None:
     params = project.chosen_params()
-    job = JobMaker(project, file_digest(project.fingerprint("train"))).job(params)
+    job = JobFactory(project, file_digest(project.fingerprint("train"))).job(params)
     if params.pretrain.epochs:
         job = with_classifier_backbone(job, project.classifier_backbone)
-    model = f"{job.card.name} ({job.card.shape})"
+    model = f"{job.spec.name} ({job.spec.shape})"
     console.say(f"Training {model} for {job.sampler.steps:,} steps with Ray Train.")
     if job.start:
-        console.say(job.first_network()[1].summary)
+        console.say(job.initial_network()[1].summary)
     if job.params.freeze:
         console.say(f"Frozen: {', '.join(job.params.freeze)}.")
     if warning := job.shortfall:
         console.warn(warning)
 
-    with replacing(project.batch_picture) as draft:
+    with atomic_write(project.batch_picture) as draft:
         first_batch_picture(job).save(draft, quality=90)
     _describe_run(project, job, params)
     with tracked(project) as run:
@@ -89,12 +96,12 @@ def _train(job: Job, cluster: ClusterParams, run: Run) -> Checkpoint:
     if checkpoint.has_reached(job.params.epochs, job.params):
         console.say("This model was trained before, and is taken from the cache.")
     else:
-        with console.Meter("Training step", job.sampler.steps) as meter:
-            meter.show(checkpoint.steps, "starting Ray")
-            with place_for(cluster) as place:
-                if (checkpoint := place.collect(job)).steps:
+        with console.ProgressBar("Training step", job.sampler.steps) as bar:
+            bar.show(checkpoint.steps, "starting Ray")
+            with executor_for(cluster) as executor:
+                if (checkpoint := executor.collect(job)).steps:
                     console.say(f"Resuming after step {checkpoint.steps:,}.")
-                for progress in train_on_workers(job, place):
+                for progress in train_on_workers(job, executor):
                     for warning in sorted({*progress.went_without} - {*went_without}):
                         went_without.append(warning)
                         console.warn(warning)
@@ -102,7 +109,7 @@ def _train(job: Job, cluster: ClusterParams, run: Run) -> Checkpoint:
                     if epoch := progress.epoch:
                         run.log_curves([asdict(epoch)])
                         note = note if epoch.val_ap is None else _scores(epoch)
-                    meter.show(progress.steps_done, note)
+                    bar.show(progress.steps_done, note)
     if progress:
         speed = (progress.steps_done - progress.resumed_at) * job.params.batch / progress.elapsed_s
         waiting = progress.waited_s / progress.elapsed_s

@@ -1,1 +1,1 @@
-"""Anchors, augmentation, assignment, the loss, the step and the loop."""
+"""Trains a network: the job, the loop, the step, checkpoints and validation."""

@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from yoloforge import console
-from yoloforge.config import TrainParams
+from yoloforge.config.schema import TrainParams
 from yoloforge.evaluation.collapse import LEARNT
-from yoloforge.files import write_bytes
+from yoloforge.utils import console
+from yoloforge.utils.files import write_bytes
 
 FORMAT = 2
 
@@ -85,7 +85,7 @@ class Checkpoint:
         return cls(history, group("step/"), group("best/"), header["steps"])
 
 
-class Shelf:
+class CheckpointStore:
     """Each file is named by its step and its hash, and is never changed.
 
     So damage shows, and two runs of one job can share a shelf without a lock.

@@ -11,8 +11,8 @@ from typing import ParamSpec
 import joblib
 import torch
 
-from yoloforge import console
-from yoloforge.training.gpus import Gpu, Gpus, find_gpus
+from yoloforge.utils import console
+from yoloforge.utils.gpus import Gpu, Gpus, find_gpus
 
 Arguments = ParamSpec("Arguments")
 Tell = Callable[[str], object]

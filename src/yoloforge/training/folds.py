@@ -4,24 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from yoloforge.config import Params
 from yoloforge.errors import ModelError, ParamsError
-from yoloforge.evaluation.batched import coco_results
+from yoloforge.inference.batched import coco_results
 from yoloforge.training.devices import best_device
 from yoloforge.training.job import Job
-from yoloforge.training.job_maker import JobMaker
 
 
-def jobs(maker: JobMaker, params: Params, count: int) -> list[Job]:
+def jobs(job: Job, count: int) -> list[Job]:
     """Each trains as the final model does, but for classifier pretraining, which sees every box."""
-    job = maker.job(params.without_pretraining().as_trial())
     images = job.split("train").images
     if len(images) < 2 * count:
         raise ParamsError(f"inspect.folds: {count} is too many for {len(images)} training images")
     shuffled = sorted(range(len(images)), key=lambda index: images[index]["sha256"])
     return [
         replace(
-            job, left_out=tuple(sorted(shuffled[fold::count])), scored_epochs=(params.train.epochs,)
+            job, left_out=tuple(sorted(shuffled[fold::count])), scored_epochs=(job.params.epochs,)
         )
         for fold in range(count)
     ]

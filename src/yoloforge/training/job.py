@@ -5,18 +5,18 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
-from yoloforge.config import ClusterParams, TrainParams
-from yoloforge.data.store import Split
-from yoloforge.files import digest
-from yoloforge.models.card import Card
+from yoloforge.config.schema import ClusterParams, TrainParams
+from yoloforge.data.shards import Split
+from yoloforge.models.convert.transfer import Transfer
 from yoloforge.models.network import Network
-from yoloforge.models.storage import Weights
-from yoloforge.pretrained.transfer import Transfer
-from yoloforge.training.checkpoint import Shelf
-from yoloforge.training.decoded import DecodedSplit, as_input
-from yoloforge.training.sampling import Sampler
-from yoloforge.training.schedule import Schedule
-from yoloforge.training.starting import Start, first_network
+from yoloforge.models.spec import ModelSpec
+from yoloforge.models.weights import Weights
+from yoloforge.training.checkpoint import CheckpointStore
+from yoloforge.training.init_weights import StartingWeights, initial_network
+from yoloforge.training.loader.cached_dataset import CachedDataset, as_input
+from yoloforge.training.loader.sampler import Sampler
+from yoloforge.training.optim.schedule import Schedule
+from yoloforge.utils.files import digest
 
 _SAMPLE_IMAGES = 16
 
@@ -27,12 +27,12 @@ class Job:
 
     dataset: Path
     cache: Path
-    card: Card
+    spec: ModelSpec
     params: TrainParams
     seed: int
     code: str
     """A fingerprint of the training code."""
-    start: Start | None = None
+    start: StartingWeights | None = None
     scored_epochs: tuple[int, ...] = ()
     """In place of `params.val_every`."""
     left_out: tuple[int, ...] = ()
@@ -46,13 +46,13 @@ class Job:
     def split(self, name: str) -> Split:
         return Split(self.dataset, name)
 
-    def decoded(self, name: str) -> DecodedSplit:
-        whole = DecodedSplit.of(self.split(name), self.card.resolution, self.cache)
+    def decoded(self, name: str) -> CachedDataset:
+        whole = CachedDataset.of(self.split(name), self.spec.resolution, self.cache)
         return whole.without(self.left_out) if name == "train" and self.left_out else whole
 
     @cached_property
     def sampler(self) -> Sampler:
-        return Sampler.of(self.params, self.card, len(self.decoded("train")), self.seed)
+        return Sampler.of(self.params, self.spec, len(self.decoded("train")), self.seed)
 
     @property
     def schedule(self) -> Schedule:
@@ -60,7 +60,7 @@ class Job:
 
     @property
     def shortfall(self) -> str | None:
-        return self.schedule.shortfall(from_detector=bool(self.start and self.start.card.classes))
+        return self.schedule.shortfall(from_detector=bool(self.start and self.start.spec.classes))
 
     @cached_property
     def dataset_hash(self) -> str:
@@ -68,23 +68,23 @@ class Job:
 
     @property
     def key(self) -> str:
-        settings = asdict(self.card), asdict(self.params), self.seed, self.scored_epochs
+        settings = asdict(self.spec), asdict(self.params), self.seed, self.scored_epochs
         return digest(
             self.dataset_hash, settings, self.start and self.start.digest, self.left_out, self.code
         )
 
     @property
-    def checkpoints(self) -> Shelf:
-        return Shelf(self.cache / "checkpoints" / self.key)
+    def checkpoints(self) -> CheckpointStore:
+        return CheckpointStore(self.cache / "checkpoints" / self.key)
 
     def decode_images(self) -> None:
         for name in ("train", "val"):
             self.decoded(name).fill_cache()
 
-    def first_network(self) -> tuple[Network, Transfer]:
+    def initial_network(self) -> tuple[Network, Transfer]:
         train = self.decoded("train")
         sample = train.read(range(0, len(train), math.ceil(len(train) / _SAMPLE_IMAGES)))
-        return first_network(self.card, self.seed, self.start, as_input(sample))
+        return initial_network(self.spec, self.seed, self.start, as_input(sample))
 
     def best_network(self) -> Network:
-        return Weights(self.card, self.checkpoints.latest().best_weights).network()
+        return Weights(self.spec, self.checkpoints.latest().best_weights).network()

@@ -9,10 +9,10 @@ from torch import distributed
 
 from yoloforge.errors import ModelError
 from yoloforge.training import devices
-from yoloforge.training.checkpoint import Checkpoint, Epoch, Shelf
-from yoloforge.training.graphs import replayed_where_possible
+from yoloforge.training.checkpoint import Checkpoint, CheckpointStore, Epoch
+from yoloforge.training.cuda_graphs import graphed_where_possible
 from yoloforge.training.job import Job
-from yoloforge.training.pool import Feed
+from yoloforge.training.loader.batch_loader import BatchLoader
 from yoloforge.training.step import COUNTERS, Step
 from yoloforge.training.validation import Validator
 
@@ -37,7 +37,10 @@ class Progress:
 
 
 def train(
-    job: Job, device: torch.device, until_epoch: int | None = None, shelf: Shelf | None = None
+    job: Job,
+    device: torch.device,
+    until_epoch: int | None = None,
+    checkpoint_store: CheckpointStore | None = None,
 ) -> Iterator[Progress]:
     """Trains from the latest checkpoint, and leaves the result there: by default, in the cache.
 
@@ -45,18 +48,18 @@ def train(
     loads, saves and yields. The schedule is always that of the whole run.
     """
     params, sampler, schedule = job.params, job.sampler, job.schedule
-    shelf = shelf or job.checkpoints
+    checkpoint_store = checkpoint_store or job.checkpoints
     rank = distributed.get_rank() if params.workers > 1 else 0
     devices.prepare(device, deterministic=params.speed.deterministic)
     job.decode_images()
-    network, loaded = job.first_network()
-    feed = Feed(job.decoded("train"), sampler, rank, device)
+    network, loaded = job.initial_network()
+    feed = BatchLoader(job.decoded("train"), sampler, rank, device)
     step = Step(network, feed.pool, params, schedule, loaded.whole)
     went_without: list[str] = []
-    take_step = replayed_where_possible(step, params, device, went_without.append)
-    validate = Validator(job.split("val"), job.card.resolution, job.cache, params.workers)
+    take_step = graphed_where_possible(step, params, device, went_without.append)
+    validate = Validator(job.split("val"), job.spec.resolution, job.cache, params.workers)
 
-    shared = [shelf.latest() if rank == 0 else Checkpoint()]
+    shared = [checkpoint_store.latest() if rank == 0 else Checkpoint()]
     if params.workers > 1:
         distributed.broadcast_object_list(shared)
     (checkpoint,), last_epoch = shared, until_epoch or params.epochs
@@ -89,7 +92,7 @@ def train(
         if is_due:
             saving_since, checkpoint.step_state = time.monotonic(), step.state()
             if rank == 0:
-                shelf.put(checkpoint)
+                checkpoint_store.put(checkpoint)
             cost_s = time.monotonic() - saving_since
             save_at = saving_since + max(job.checkpoint_seconds, cost_s / _SAVING_SHARE)
         if rank == 0:

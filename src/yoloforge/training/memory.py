@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from yoloforge.config import TrainParams, input_sides
-from yoloforge.models.card import Card
-from yoloforge.models.network import outline
-from yoloforge.training.augment import box_capacity
-from yoloforge.training.sampling import BATCHES_HELD
+from yoloforge.config.schema import TrainParams, input_sides
+from yoloforge.models.network import build_meta_model
+from yoloforge.models.spec import ModelSpec
+from yoloforge.training.loader.augment import box_capacity
+from yoloforge.training.loader.sampler import BATCHES_HELD
 
 _RESERVED_BYTES = 10**9
 """For CUDA's context, and the workspaces of cuDNN and cuBLAS."""
@@ -35,10 +35,10 @@ class Footprint:
     """For each image that goes through the network at once."""
 
     @classmethod
-    def of(cls, card: Card, params: TrainParams, box_counts: list[int]) -> "Footprint":
+    def of(cls, spec: ModelSpec, params: TrainParams, box_counts: list[int]) -> "Footprint":
         """At the largest input size, for training images with these numbers of boxes."""
-        side = input_sides(card, params.augment.multi_scale)[-1]
-        network, kept = outline(card), dict[object, int]()
+        side = input_sides(spec, params.augment.multi_scale)[-1]
+        network, kept = build_meta_model(spec), dict[object, int]()
 
         def keep(tensor: Tensor) -> Tensor:
             if tensor.dim() and len(tensor) == images:
@@ -57,7 +57,7 @@ class Footprint:
         boxes = box_capacity(max(box_counts), statistics.mean(box_counts), params.augment)
         candidates = 4 * boxes * _CANDIDATES_PER_BOX * heads.lead.shape[-1]
         loss = _COPIES_OF_LOGITS * logits + _COPIES_OF_CANDIDATES * candidates
-        pixels = BATCHES_HELD * 3 * card.resolution**2 + _AUGMENTING_BYTES_PER_PIXEL * side**2
+        pixels = BATCHES_HELD * 3 * spec.resolution**2 + _AUGMENTING_BYTES_PER_PIXEL * side**2
         weights = sum(parameter.nbytes for parameter in network.parameters())
         return cls(_COPIES_OF_WEIGHTS * weights, pixels, activations + loss)
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from PIL import Image
 
-from yoloforge.drawing import class_colour, contact_sheet, draw_boxes
-from yoloforge.training.augment import Augmenter
 from yoloforge.training.job import Job
-from yoloforge.training.pool import Feed
+from yoloforge.training.loader.augment import Augmenter
+from yoloforge.training.loader.batch_loader import BatchLoader
+from yoloforge.utils.drawing import class_colour, contact_sheet, draw_boxes
 
 _MOST_IMAGES, _SIDE = 12, 400
 _IGNORED = (170, 170, 170)
@@ -16,13 +16,13 @@ _IGNORED = (170, 170, 170)
 
 def first_batch_picture(job: Job) -> Image.Image:
     """The start of the first batch, with its boxes. Ignored regions are grey and unnamed."""
-    feed = Feed(job.decoded("train"), replace(job.sampler, ranks=1), 0, torch.device("cpu"))
+    feed = BatchLoader(job.decoded("train"), replace(job.sampler, ranks=1), 0, torch.device("cpu"))
     augment = Augmenter(feed.pool, job.params.augment)
-    images, targets, _ = augment(next(feed.draws(0)), job.card.resolution)
-    scale, names, pictures = _SIDE / job.card.resolution, job.card.classes, []
-    for image, boxes, classes, real, ignored in zip(images[:_MOST_IMAGES], *targets, strict=False):
+    images, targets, _ = augment(next(feed.draws(0)), job.spec.resolution)
+    scale, names, pictures = _SIDE / job.spec.resolution, job.spec.classes, []
+    for image, boxes, classes, valid, ignored in zip(images[:_MOST_IMAGES], *targets, strict=False):
         marks = [(box, "", _IGNORED) for box in (scale * ignored[ignored.any(1)]).tolist()]
-        objects = zip((scale * boxes[real]).tolist(), classes[real].tolist(), strict=True)
+        objects = zip((scale * boxes[valid]).tolist(), classes[valid].tolist(), strict=True)
         marks += [(box, names[index], class_colour(index)) for box, index in objects]
         picture = Image.fromarray((255 * image).round().byte().permute(1, 2, 0).numpy())
         pictures.append(draw_boxes(picture.resize((_SIDE, _SIDE)), marks))

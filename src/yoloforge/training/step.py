@@ -11,19 +11,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from yoloforge.config import TrainParams
+from yoloforge.config.schema import TrainParams
+from yoloforge.models.assigners.matches import unmatched
+from yoloforge.models.losses.base import Loss
+from yoloforge.models.losses.choice import loss_for
 from yoloforge.models.network import Logits, Network
-from yoloforge.training.assignment.matches import unmatched
-from yoloforge.training.augment import Augmenter, Targets
+from yoloforge.structures.targets import Targets
 from yoloforge.training.devices import has_bfloat16
-from yoloforge.training.losses.base import Loss
-from yoloforge.training.losses.choice import loss_for
-from yoloforge.training.optimiser import OPTIMISERS, FlatModel
-from yoloforge.training.pool import Pool
-from yoloforge.training.sampling import Draw
-from yoloforge.training.schedule import Schedule
-from yoloforge.training.shared_norms import with_shared_norms
-from yoloforge.training.starting import freeze
+from yoloforge.training.init_weights import freeze
+from yoloforge.training.loader.augment import Augmenter
+from yoloforge.training.loader.batch_loader import DeviceImageBuffer
+from yoloforge.training.loader.sampler import AugmentDraw
+from yoloforge.training.optim.optimisers import OPTIMISERS, FlatModel
+from yoloforge.training.optim.schedule import Schedule
+from yoloforge.training.sync_batchnorm import with_sync_batchnorm
 
 COUNTERS = ("box", "objectness", "classes", "skipped", "overflow", "boxes", "unmatched")
 
@@ -39,7 +40,7 @@ class Step:
     def __init__(
         self,
         network: Network,
-        pool: Pool,
+        pool: DeviceImageBuffer,
         params: TrainParams,
         schedule: Schedule,
         pretrained: Collection[str] = (),
@@ -52,7 +53,7 @@ class Step:
         self._live, self._averaged = FlatModel(network), FlatModel(self.ema)
         factors = dict.fromkeys(pretrained, params.pretrained_lr_factor)
         self._optimiser = OPTIMISERS[params.optimiser](self._live, params, factors)
-        self._loss_at = cache(lambda side: loss_for(network.card, params.loss, side).to(device))
+        self._loss_at = cache(lambda side: loss_for(network.spec, params.loss, side).to(device))
 
         def built(function: Function) -> Function:
             return _compiled(function) if params.speed.compile else function
@@ -61,13 +62,13 @@ class Step:
         self._augment = built(Augmenter(pool, params.augment))
         forward = in_bfloat16(network, device) if is_mixed else network
         is_synchronised = params.sync_norm and params.workers > 1
-        self._network = built(with_shared_norms(forward) if is_synchronised else forward)
-        self._judge = built(_judge)
+        self._network = built(with_sync_batchnorm(forward) if is_synchronised else forward)
+        self.compute_loss = built(compute_loss)
         self.counters = torch.zeros(len(COUNTERS), device=device)
         """Running sums of `COUNTERS`, for the caller to read and clear."""
         self.undone_in_a_row = torch.zeros((), device=device)
 
-    def __call__(self, draw: Draw, rates: Tensor, side: int) -> None:
+    def __call__(self, draw: AugmentDraw, rates: Tensor, side: int) -> None:
         live, gradient = self._live, self._optimiser.gradient.zero_()
         lr, ema_weight, warming_up = rates
         batch, statistics = self._augment(draw, side), live.statistics.clone()
@@ -84,7 +85,7 @@ class Step:
         )
         self._averaged.weights.lerp_(live.weights, ema_weight * finite)
         self._averaged.statistics.lerp_(live.statistics, ema_weight * finite)
-        events = torch.stack([~finite, batch.overflow, batch.targets.real.sum(), left_out])
+        events = torch.stack([~finite, batch.overflow, batch.targets.valid.sum(), left_out])
         self.counters += torch.cat([terms.where(finite, 0), events])
         self.undone_in_a_row.add_(1).mul_(~finite)
 
@@ -93,7 +94,7 @@ class Step:
     ) -> tuple[Tensor, Tensor]:
         """Adds one pass to the gradient."""
         logits = self._network(images)
-        terms, left_out = self._judge(self._loss_at(side), logits, targets, warming_up)
+        terms, left_out = self.compute_loss(self._loss_at(side), logits, targets, warming_up)
         (terms.sum() / (self._workers * self._passes)).backward()
         return terms.detach() / self._passes, left_out
 
@@ -147,7 +148,7 @@ def in_bfloat16(network: Network, device: torch.device) -> Callable[[Tensor], Lo
     return forward
 
 
-def _judge(
+def compute_loss(
     loss: Loss, logits: Logits, targets: Targets, warming_up: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The loss's terms, and how many boxes got no slot."""

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import distributed
 
-from yoloforge.data.letterbox import Letterbox
-from yoloforge.data.store import Split
-from yoloforge.evaluation.batched import detections
+from yoloforge.data.shards import Split
+from yoloforge.inference.batched import detections
 from yoloforge.models.network import Network
-from yoloforge.training.decoded import DecodedSplit
+from yoloforge.structures.window import Window
+from yoloforge.training.loader.cached_dataset import CachedDataset
 
 _IMAGES_IN_TURN = 8
 """For each worker, so that the batches are the same however many workers there are."""
@@ -25,7 +25,7 @@ class Validator:
 
     def __init__(self, split: Split, resolution: int, cache: Path, workers: int = 1) -> None:
         self._split, self._workers = split, workers
-        self._decoded = DecodedSplit.of(split, resolution, cache)
+        self._decoded = CachedDataset.of(split, resolution, cache)
 
     def __call__(self, network: Network) -> tuple[float | None, float | None]:
         """AP and AP50, which are undefined if the split has no objects. Every worker calls it."""
@@ -70,7 +70,7 @@ class Validator:
         """For each of this rank's images, rows of image, x, y, w, h, score and class."""
         split, decoded = self._split, self._decoded
         own = (i for i in range(len(split)) if i // _IMAGES_IN_TURN % self._workers == rank)
-        frames = {index: Letterbox.square(split.size(index), decoded.side) for index in own}
+        frames = {index: Window.square(split.size(index), decoded.side) for index in own}
         read = partial(decoded.read, pinned=next(network.parameters()).is_cuda)
         for index, found in detections(network.fused(), frames, read):
             corners, far_corners = np.hsplit(found.boxes.astype(float), 2)

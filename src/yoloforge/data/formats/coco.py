@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from yoloforge.data.folder import Folder
 from yoloforge.data.formats.parsing import declared_size, hull, is_set, json_in, number, turned_box
 from yoloforge.data.records import Dataset, Label, Record, class_name, loosely
-from yoloforge.data.tree import File
+from yoloforge.data.source.files import File
+from yoloforge.data.source.index import SourceIndex
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_")
 
 
-def label_files(folder: Folder) -> list[File]:
+def label_files(folder: SourceIndex) -> list[File]:
     def is_coco(file: File) -> bool:
         text = file.sniff().strip()
         keys = ('"images"' in text) + ('"annotations"' in text)
@@ -22,7 +22,7 @@ def label_files(folder: Folder) -> list[File]:
     return list(filter(is_coco, boxes)) or list(filter(is_coco, others))
 
 
-def read(folder: Folder, files: list[File]) -> Dataset:
+def read(folder: SourceIndex, files: list[File]) -> Dataset:
     dataset = Dataset("coco")
     for file in sorted(files, key=lambda f: folder.split_of_list(f) != "train"):  # its ids win
         with dataset.faults_at(file):
@@ -42,7 +42,7 @@ def _id(value: object) -> str:
     return str(value).removesuffix(".0")
 
 
-def _read_document(document: Any, file: File, folder: Folder, dataset: Dataset) -> None:
+def _read_document(document: Any, file: File, folder: SourceIndex, dataset: Dataset) -> None:
     names, split = _read_classes(document, file, dataset), folder.split_of_list(file)
     labels: dict[str, list[Label]] = {_id(image["id"]): [] for image in document["images"]}
     if len(labels) < len(document["images"]):

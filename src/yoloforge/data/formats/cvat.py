@@ -4,19 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
-from yoloforge.data.folder import Folder
 from yoloforge.data.formats import parsing
 from yoloforge.data.formats.parsing import declared_size, has_root, is_set, number, xml_in
-from yoloforge.data.records import Box, Dataset, Label, Record, class_name
-from yoloforge.data.splits import split_named
-from yoloforge.data.tree import File
+from yoloforge.data.records import Dataset, Label, Record, class_name
+from yoloforge.data.source.files import File
+from yoloforge.data.source.index import SourceIndex
+from yoloforge.data.source.split_names import split_named
+from yoloforge.structures.box_formats import Box
 
 
-def label_files(folder: Folder) -> list[File]:
+def label_files(folder: SourceIndex) -> list[File]:
     return [file for file in folder.offered(".xml") if has_root(file, "annotations")]
 
 
-def read(folder: Folder, files: list[File]) -> Dataset:
+def read(folder: SourceIndex, files: list[File]) -> Dataset:
     dataset = Dataset("cvat", class_file=files[0].name)
     for file in files:
         with dataset.faults_at(file):
@@ -32,7 +33,7 @@ def read(folder: Folder, files: list[File]) -> Dataset:
     return dataset
 
 
-def _read_image(entry: Element, file: File, folder: Folder, dataset: Dataset) -> None:
+def _read_image(entry: Element, file: File, folder: SourceIndex, dataset: Dataset) -> None:
     written = entry.attrib["name"]
     split = split_named(entry.get("subset", "")) or folder.split_of_list(file)
     if not (image := folder.image_named(f"{entry.get('subset', '')}/{written}", file, split)):

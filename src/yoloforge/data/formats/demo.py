@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from yoloforge.data.folder import Folder
-from yoloforge.data.records import SPLITS, Box, Dataset, Label, Record
-from yoloforge.data.tree import File
+from yoloforge.data.records import SPLITS, Dataset, Label, Record
+from yoloforge.data.source.files import File
+from yoloforge.data.source.index import SourceIndex
 from yoloforge.errors import DatasetError
-from yoloforge.yaml_files import parse_yaml
+from yoloforge.structures.box_formats import Box
+from yoloforge.utils.yaml_files import parse_yaml
 
 _KEY = "yoloforge_demo"
 _SIZES = ((320, 240), (240, 320), (288, 288), (320, 256))
@@ -40,11 +41,11 @@ _OUTLINES = {
 }
 
 
-def label_files(folder: Folder) -> list[File]:
+def label_files(folder: SourceIndex) -> list[File]:
     return [file for file in folder.offered(".yaml") if _KEY in file.sniff()]
 
 
-def read(folder: Folder, files: list[File]) -> Dataset:
+def read(folder: SourceIndex, files: list[File]) -> Dataset:
     seed, counts = _read_recipe(files[0])
     dataset = Dataset(
         "demo", {name: number for number, name in enumerate(_OUTLINES)}, files[0].name

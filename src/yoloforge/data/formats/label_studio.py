@@ -5,11 +5,12 @@ from collections import defaultdict
 from typing import Any
 from urllib.parse import unquote
 
-from yoloforge.data.folder import Folder, stem_and_suffix
 from yoloforge.data.formats import parsing
 from yoloforge.data.formats.parsing import declared_size, json_in, number
-from yoloforge.data.records import Box, Dataset, Label, Record, Size, class_name
-from yoloforge.data.tree import File
+from yoloforge.data.records import Dataset, Label, Record, class_name
+from yoloforge.data.source.files import File
+from yoloforge.data.source.index import SourceIndex, stem_and_suffix
+from yoloforge.structures.box_formats import Box, Size
 
 Region = dict[str, Any]
 
@@ -17,7 +18,7 @@ _NAME_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "labels")
 _WITHOUT_BOX = ("brushlabels", "keypointlabels")
 
 
-def label_files(folder: Folder) -> list[File]:
+def label_files(folder: SourceIndex) -> list[File]:
     def is_export(file: File) -> bool:
         return not file.sniff(4096).lstrip().startswith("{") and bool(
             re.search(f'"({"|".join(_NAME_KEYS[:3])}|original_width)"', file.sniff())
@@ -26,7 +27,7 @@ def label_files(folder: Folder) -> list[File]:
     return list(filter(is_export, folder.offered(".json")))
 
 
-def read(folder: Folder, files: list[File]) -> Dataset:
+def read(folder: SourceIndex, files: list[File]) -> Dataset:
     dataset = Dataset("label-studio")
     for file in files:
         with dataset.faults_at(file):
@@ -36,7 +37,7 @@ def read(folder: Folder, files: list[File]) -> Dataset:
     return dataset
 
 
-def _read_task(task: Any, file: File, folder: Folder, dataset: Dataset) -> None:
+def _read_task(task: Any, file: File, folder: SourceIndex, dataset: Dataset) -> None:
     written, split = _image_path(task.get("data", task)), folder.split_of_list(file)
     if not (image := folder.image_named(written, file, split)):
         dataset.note_missing(written, file.name)

@@ -5,16 +5,17 @@ import math
 from functools import partial
 from typing import Any
 
-from yoloforge.data.folder import Folder
 from yoloforge.data.formats import parsing
 from yoloforge.data.formats.parsing import declared_size, hull, is_set, json_in
-from yoloforge.data.records import Box, Dataset, Label, Record, class_name
-from yoloforge.data.tree import File
+from yoloforge.data.records import Dataset, Label, Record, class_name
+from yoloforge.data.source.files import File
+from yoloforge.data.source.index import SourceIndex
+from yoloforge.structures.box_formats import Box
 
 _WITHOUT_AREA = ("line", "linestrip", "point", "points")
 
 
-def label_files(folder: Folder) -> list[File]:
+def label_files(folder: SourceIndex) -> list[File]:
     def is_labelme(file: File) -> bool:
         text = file.sniff()
         return '"shapes"' in text and '"imagepath"' in text
@@ -25,7 +26,7 @@ def label_files(folder: Folder) -> list[File]:
     return [file for file in files if folder.has_image_for(file) or is_labelme(file)]
 
 
-def read(folder: Folder, files: list[File]) -> Dataset:
+def read(folder: SourceIndex, files: list[File]) -> Dataset:
     dataset = Dataset("labelme")
     for file in files:
         with dataset.faults_at(file):

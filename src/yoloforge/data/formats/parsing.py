@@ -9,8 +9,8 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from yoloforge.data.records import Box, Size
-from yoloforge.data.tree import File
+from yoloforge.data.source.files import File
+from yoloforge.structures.box_formats import Box, Size
 
 Point = tuple[float, float]
 

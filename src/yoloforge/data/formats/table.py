@@ -6,12 +6,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from yoloforge.data.folder import Folder
 from yoloforge.data.formats.columns import Columns, Layout, box_columns
 from yoloforge.data.formats.parsing import MOST_FRACTION, declared_size, is_set, number
-from yoloforge.data.records import Box, Dataset, Label, Record, Size, class_name
-from yoloforge.data.splits import split_named
-from yoloforge.data.tree import File
+from yoloforge.data.records import Dataset, Label, Record, class_name
+from yoloforge.data.source.files import File
+from yoloforge.data.source.index import SourceIndex
+from yoloforge.data.source.split_names import split_named
+from yoloforge.structures.box_formats import Box, Size
 
 SUFFIXES = (".csv", ".tsv")
 NEEDS = "give it a header such as `filename,class,xmin,ymin,xmax,ymax`"
@@ -24,7 +25,7 @@ _HEAD_BYTES = 16_384
 _LIKE_THOUSANDS = re.compile(r"[1-9]\d?[.,]\d{3}")
 
 
-def label_files(folder: Folder) -> list[File]:
+def label_files(folder: SourceIndex) -> list[File]:
     return [file for file in folder.offered(*SUFFIXES) if _separator(file)]
 
 
@@ -46,7 +47,7 @@ def _rows(file: File, separator: str) -> Iterator[tuple[int, Row]]:
         raise ValueError(f"line {rows.line_num}: {error}; check its quotes") from None
 
 
-def read(folder: Folder, files: list[File]) -> Dataset:
+def read(folder: SourceIndex, files: list[File]) -> Dataset:
     dataset, descriptions = Dataset("csv"), _descriptions(folder)
     for file in files:
         with dataset.faults_at(file):
@@ -54,14 +55,16 @@ def read(folder: Folder, files: list[File]) -> Dataset:
     return dataset
 
 
-def _descriptions(folder: Folder) -> dict[str, str]:
+def _descriptions(folder: SourceIndex) -> dict[str, str]:
     """Open Images has codes such as /m/01g317 in its rows, and their names in another file."""
     files = [f for f in folder.with_suffix(".csv") if re.search("class-desc|^classes$", f.stem)]
     rows = (row for file in files for _, row in _rows(file, ","))
     return {row[0]: row[1] for row in rows if len(row) == 2 and row[0].startswith("/")}
 
 
-def _read_table(file: File, descriptions: dict[str, str], folder: Folder, dataset: Dataset) -> None:
+def _read_table(
+    file: File, descriptions: dict[str, str], folder: SourceIndex, dataset: Dataset
+) -> None:
     separator = _separator(file) or ","
     rows = _rows(file, separator)
     header = next((row for _, row in rows if box_columns(row)), [])
@@ -94,7 +97,7 @@ def _by_image(
     header: Row,
     columns: Columns,
     file: File,
-    folder: Folder,
+    folder: SourceIndex,
     dataset: Dataset,
 ) -> dict[Key, list[tuple[int, Row]]]:
     by_name, own_split = defaultdict(list), folder.split_of_list(file)

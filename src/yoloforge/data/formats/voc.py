@@ -3,7 +3,6 @@
 from collections import defaultdict
 from xml.etree.ElementTree import Element
 
-from yoloforge.data.folder import Folder, stem_and_suffix, written_parts
 from yoloforge.data.formats.parsing import (
     declared_size,
     has_root,
@@ -13,18 +12,19 @@ from yoloforge.data.formats.parsing import (
     xml_in,
 )
 from yoloforge.data.records import SPLITS, Dataset, Label, Record, class_name
-from yoloforge.data.splits import split_called
-from yoloforge.data.tree import File
+from yoloforge.data.source.files import File
+from yoloforge.data.source.index import SourceIndex, stem_and_suffix, written_parts
+from yoloforge.data.source.split_names import split_called
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def label_files(folder: Folder) -> list[File]:
+def label_files(folder: SourceIndex) -> list[File]:
     files = folder.offered(".xml")
     return files if any(has_root(file, "annotation") for file in files) else []
 
 
-def read(folder: Folder, files: list[File]) -> Dataset:
+def read(folder: SourceIndex, files: list[File]) -> Dataset:
     dataset = Dataset("voc")
     listed = _listed_splits(folder, dataset)
     listed_splits = set(listed.values())
@@ -58,7 +58,7 @@ def _label(element: Element) -> Label:
     return Label(name, turned_box((x1, y1, x2, y2), number(degrees or 0, "rotation")), difficult)
 
 
-def _listed_splits(folder: Folder, dataset: Dataset) -> dict[File, str]:
+def _listed_splits(folder: SourceIndex, dataset: Dataset) -> dict[File, str]:
     """The split of each XML file that a list names. Where lists overlap, the held-out one wins."""
     lists = [file for file in folder.with_suffix(".txt") if split_called(file.stem)]
     lists = [file for file in lists if "main" in file.folders] or lists  # not Segmentation/

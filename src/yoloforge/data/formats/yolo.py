@@ -2,11 +2,11 @@
 
 import re
 
-from yoloforge.data.folder import Folder
 from yoloforge.data.formats import yolo_layout
 from yoloforge.data.formats.parsing import MOST_FRACTION
 from yoloforge.data.records import HELD_OUT, Dataset, Label, Record
-from yoloforge.data.tree import File
+from yoloforge.data.source.files import File
+from yoloforge.data.source.index import SourceIndex
 
 _ROW = re.compile(r'(?m)^[ \t"]*\w[\w.]*([ \t,;"]+[-+]?\.?\d[-+.\de]*){3,}[ \t,;"]*(#.*)?$')
 _NUMBERS = re.compile(r"^\W*\d\S*$|\d[\s.,;]+[-.\dn].*[\dn][\s.,;]+[-.\dn]")
@@ -14,7 +14,7 @@ _NUMBERS = re.compile(r"^\W*\d\S*$|\d[\s.,;]+[-.\dn].*[\dn][\s.,;]+[-.\dn]")
 _NO_OBJECTS = re.compile("backgrounds?|negatives?|empty")
 
 
-def label_files(folder: Folder) -> list[File]:
+def label_files(folder: SourceIndex) -> list[File]:
     if not (folder.is_whole or folder.offered(".yaml", ".yml", ".data", ".names", ".txt")):
         return []
     files = [f for f in folder.with_suffix(".txt") if not yolo_layout.is_name_list(f, folder)]
@@ -25,7 +25,7 @@ def _has_rows(file: File) -> bool:
     return bool(_ROW.search(file.sniff(4096)))
 
 
-def read(folder: Folder, files: list[File]) -> Dataset:
+def read(folder: SourceIndex, files: list[File]) -> Dataset:
     dataset = Dataset("yolo")
     config = yolo_layout.read_config(folder)
     names = yolo_layout.read_names(config, folder, dataset)

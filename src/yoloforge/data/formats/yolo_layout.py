@@ -3,19 +3,19 @@
 import re
 from typing import Any, NamedTuple
 
-from yoloforge.data.folder import Folder, stem_and_suffix, written_parts
 from yoloforge.data.records import SPLITS, Dataset, class_name
-from yoloforge.data.splits import split_named
-from yoloforge.data.tree import File, folded
+from yoloforge.data.source.files import File, folded
+from yoloforge.data.source.index import SourceIndex, stem_and_suffix, written_parts
+from yoloforge.data.source.split_names import split_named
 from yoloforge.errors import DatasetError
-from yoloforge.yaml_files import parse_yaml
+from yoloforge.utils.yaml_files import parse_yaml
 
 _NAME_LIST = re.compile(r"_?(predefined_)?(classes|labels|names|class_names|label_list)")
 _TITLE = re.compile(r"(?i)#.+|.+:|(class(es)?|labels?|categor(y|ies))[ _]?(names?|list)?|names?")
 _NUMBERED = re.compile(r"(\d+)(?:\s*[:,;=]\s*|\s+)(.+)")
 
 
-def is_name_list(file: File, folder: Folder) -> bool:
+def is_name_list(file: File, folder: SourceIndex) -> bool:
     is_text_list = file.suffix == ".txt" and bool(_NAME_LIST.fullmatch(file.stem))
     return (is_text_list and not folder.has_image_for(file)) or file.suffix in (".names", ".labels")
 
@@ -26,7 +26,7 @@ class Config(NamedTuple):
     """By lower-case key."""
 
 
-def read_config(folder: Folder) -> Config:
+def read_config(folder: SourceIndex) -> Config:
     configs = []
     for file in folder.offered(".yaml", ".yml"):
         might_be = re.search(r"""\bnames["']?\s*:""", file.sniff())
@@ -44,7 +44,7 @@ def read_config(folder: Folder) -> Config:
     return configs[0] if configs else Config(None, {})
 
 
-def read_names(config: Config, folder: Folder, dataset: Dataset) -> dict[int, str]:
+def read_names(config: Config, folder: SourceIndex, dataset: Dataset) -> dict[int, str]:
     """Also declares them as the dataset's classes."""
     file, names = config.file, config.values.get("names")
     if not file or names is None:
@@ -72,7 +72,7 @@ def _is_name(value: object) -> bool:
     return not isinstance(value, list | dict | None) and bool(str(value).strip())
 
 
-def _name_lists(folder: Folder) -> list[File]:
+def _name_lists(folder: SourceIndex) -> list[File]:
     """Only the source, if it is one."""
     files = [file for file in folder.files if is_name_list(file, folder)]
     return [file for file in files if file.path == str(folder.source)] or files
@@ -83,7 +83,7 @@ def _lines(file: File) -> tuple[str, ...]:
     return tuple(class_name(line) for line in lines if line.strip())
 
 
-def _name_list(folder: Folder, dataset: Dataset) -> tuple[File, list[str] | dict[str, str]]:
+def _name_list(folder: SourceIndex, dataset: Dataset) -> tuple[File, list[str] | dict[str, str]]:
     lists = {_lines(file): file for file in _name_lists(folder)}
     if len(lists) != 1:
         found = " and ".join(map(str, lists.values())) + " disagree" if lists else "found none"
@@ -110,7 +110,7 @@ def _name_list(folder: Folder, dataset: Dataset) -> tuple[File, list[str] | dict
     return file, numbered if is_numbered else list(lines)
 
 
-def listed_splits(config: Config, folder: Folder, dataset: Dataset) -> dict[File, str]:
+def listed_splits(config: Config, folder: SourceIndex, dataset: Dataset) -> dict[File, str]:
     """The split that the config, or a list such as train.txt, gives each image."""
     entries = [
         (split, str(entry))
@@ -148,7 +148,7 @@ def listed_splits(config: Config, folder: Folder, dataset: Dataset) -> dict[File
     return listed
 
 
-def _images_in(entry: str, split: str, folder: Folder, dataset: Dataset) -> list[File]:
+def _images_in(entry: str, split: str, folder: SourceIndex, dataset: Dataset) -> list[File]:
     """The images of a folder or a list, found by the longest tail of its path that exists here."""
     parts = written_parts(entry)
     is_list = entry.strip().lower().endswith(".txt")

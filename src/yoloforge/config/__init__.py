@@ -1,0 +1,1 @@
+"""The settings of params.yaml: their schema, loading, cross-checks and search space."""

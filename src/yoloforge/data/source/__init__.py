@@ -1,0 +1,1 @@
+"""A dataset's files as the user keeps them: folders, archives and split names."""

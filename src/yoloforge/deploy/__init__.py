@@ -1,1 +1,0 @@
-"""Exporting a trained model, and running the exported one."""

@@ -1,0 +1,1 @@
+"""Writes, checks and measures the deployable files: safetensors, ONNX and INT8."""

@@ -1,0 +1,1 @@
+"""The edges: Ray, MLflow and FiftyOne. No other package imports them."""

@@ -1,0 +1,1 @@
+"""Shows the project in FiftyOne. Import its modules only once its database is up."""

@@ -1,0 +1,1 @@
+"""Records runs and models in MLflow."""

@@ -1,0 +1,1 @@
+"""Runs training jobs on Ray Train and Ray Tune, on this machine or a cluster."""

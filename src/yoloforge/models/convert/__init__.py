@@ -1,0 +1,1 @@
+"""Reads other projects' weights safely, and carries weights into a new network."""

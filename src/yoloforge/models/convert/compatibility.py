@@ -1,0 +1,97 @@
+"""What a model's settings must have in common with the weights that it starts from."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from yoloforge.config.schema import SWITCHES, ModelParams, Params
+from yoloforge.config.search_space import shapes
+from yoloforge.errors import ParamsError, listing
+from yoloforge.models.architectures import PUBLISHED
+from yoloforge.models.convert.transfer import transfer
+from yoloforge.models.cost import parts_of
+from yoloforge.models.network import backbone_of, build_meta_model, is_within
+from yoloforge.models.spec import ModelSpec
+from yoloforge.models.weights import Weights
+
+_SIZES = ("name", "depth", "width", "compound", "backbone")
+
+
+def fixed_settings(source: ModelSpec) -> dict[str, Any]:
+    """The `model.*` settings that follow from weights with this card."""
+    is_timm_alone = source.backbone and not source.classes
+    return {name: getattr(source, name) for name in (["backbone"] if is_timm_alone else _SIZES)}
+
+
+def inherit(spec: ModelSpec, source: ModelSpec | None) -> ModelSpec:
+    """Fills in what the settings leave open with what the source's weights need."""
+    if source is None:
+        return spec
+    changes: dict[str, Any] = source.switches | spec.switches
+    if source.anchor_free and spec.anchor_free:
+        changes["class_tower"] = source.class_tower_width
+    return replace(spec, **changes, darknet_reorg=source.darknet_reorg)
+
+
+def check_start(params: Params, source: ModelSpec | None) -> None:
+    """All that can be checked before the dataset is read. `source` is the starting weights'."""
+    model = params.model
+    if source and model.weights:
+        check_agreement(model, source)
+        if params.search.trials and params.search.compound_steps:
+            raise ParamsError(
+                f"search.compound_steps: would change the layers that {model.weights} fixes; "
+                "make it [], and search the resolution"
+            )
+        for shape in shapes(params) if params.search.trials else ():
+            check_agreement(model.reshaped(shape), source, "search")
+    classes = source.classes if source and source.classes else ("",)
+    spec = ModelSpec.of(model, classes, PUBLISHED[model.name].anchors)
+    check_frozen(inherit(spec, source), params.train.freeze, source)
+
+
+def check_agreement(model: ModelParams, source: ModelSpec, where: str = "model") -> None:
+    def layers(spec: ModelSpec) -> object:
+        if source.classes:
+            return spec.name, spec.backbone, spec.arch
+        with torch.device("meta"):
+            return spec.backbone or repr(backbone_of(spec))
+
+    if layers(inherit(ModelSpec.of(model, source.classes, source.anchors), source)) == layers(
+        source
+    ):
+        return
+    chosen = [name for name in SWITCHES if getattr(model, name) is not None]
+    needed = fixed_settings(source) | {n: getattr(source.arch, n, None) for n in chosen}
+    lines = [
+        f"{where}.{name}: is {json.dumps(getattr(model, name))}, but they need {json.dumps(value)}"
+        for name, value in needed.items()
+        if getattr(model, name) != value
+    ]
+    raise ParamsError(f"the weights in {model.weights} fix the architecture:{listing(lines)}")
+
+
+def check_frozen(spec: ModelSpec, parts: tuple[str, ...], source: ModelSpec | None) -> None:
+    """Only what was trained can be frozen. Short of a whole detector, that is the backbone."""
+    if not parts:
+        return
+    network = build_meta_model(spec)
+    names = {name for name, _ in network.named_parameters()}
+    trained = frozenset(name for name in names if is_within(name, "backbone"))
+    if source and source.classes:
+        trained = transfer(Weights(source, build_meta_model(source).state_dict()), network).whole
+    for part in parts:
+        if not (within := {name for name in names if is_within(name, part)}):
+            raise ParamsError(
+                f"train.freeze: this model has no part {part!r}. Use backbone, neck, or any of "
+                + ", ".join(parts_of(network))
+            )
+        if not within <= trained:
+            raise ParamsError(
+                f"train.freeze: some of {part} is new to this model or its classes, and would "
+                "stay random; take it off the list"
+            )
+    if all(is_within(name, *parts) for name in names if is_within(name, "lead")):
+        raise ParamsError("train.freeze: the lead head must have something left to train")

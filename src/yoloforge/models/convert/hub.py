@@ -1,0 +1,42 @@
+"""Backbones from Hugging Face: the only thing that yoloforge downloads."""
+
+from functools import cache
+
+import timm
+from huggingface_hub import try_to_load_from_cache
+
+from yoloforge.errors import ModelError
+from yoloforge.models.backbones import TimmBackbone, feature_indices
+from yoloforge.models.spec import ModelSpec
+from yoloforge.models.weights import Weights
+from yoloforge.utils import console
+
+
+class DownloadError(ModelError):
+    """The weights could not be fetched."""
+
+
+@cache
+def download_backbone(name: str) -> Weights:
+    feature_indices(name)  # so that a wrong name is not taken for a missing network
+    console.say(f"Fetching {name} from Hugging Face, unless it is in this machine's cache.")
+    try:
+        timm.create_model(name, pretrained=True)  # a backbone alone would pass over missing weights
+        backbone = TimmBackbone(name, download=True)
+    except Exception as error:  # the hub's and its HTTP client's have no narrower base in common
+        cause = str(error).partition("\n")[0]
+        if _is_in_cache(name):
+            raise ModelError(
+                f"the backbone {name} was downloaded, but does not load ({cause}); delete it from "
+                "Hugging Face's cache, or upgrade timm"
+            ) from error
+        raise DownloadError(
+            f"could not download the backbone {name} ({cause})\nConnect to huggingface.co, or "
+            "train from scratch: set model.backbone to null in params.yaml"
+        ) from None
+    return Weights.of_backbone(ModelSpec(backbone=name, classes=(), anchors=()), backbone)
+
+
+def _is_in_cache(name: str) -> bool:
+    repository = getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None)
+    return isinstance(repository and try_to_load_from_cache(repository, "model.safetensors"), str)

@@ -1,0 +1,67 @@
+"""Makes a model whose batch norm was folded away trainable again, with its outputs unchanged."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from yoloforge.models.layers import Conv, gain_and_bias
+from yoloforge.models.network import Network, build_meta_model
+from yoloforge.models.weights import Weights
+
+
+def as_conv_block(kernel: Tensor, bias: Tensor, eps: float) -> dict[str, Tensor]:
+    """The state of a `Conv` whose batch norm has seen no data, and only adds the bias."""
+    return {
+        "conv.weight": kernel,
+        "norm.weight": torch.full_like(bias, 1 + eps).sqrt(),
+        "norm.bias": bias,
+        "norm.running_mean": torch.zeros_like(bias),
+        "norm.running_var": torch.ones_like(bias),
+        "norm.num_batches_tracked": torch.tensor(0),
+    }
+
+
+def unfuse(weights: Weights) -> Weights:
+    """RepConv's branches and the implicit vectors cannot be told apart again, so they stay out."""
+    if not weights.spec.fused:
+        return weights
+    spec = replace(weights.spec, fused=False, rep_conv="nowhere", implicit=False)
+    tensors = dict(weights.tensors)
+    for name, block in build_meta_model(spec).named_modules():
+        if isinstance(block, Conv):
+            kernel, bias = (tensors.pop(f"{name}.0.{field}") for field in ("weight", "bias"))
+            state = as_conv_block(kernel, bias, block.norm.eps)
+            tensors |= {f"{name}.{key}": value for key, value in state.items()}
+    return Weights(spec, tensors)
+
+
+def _is_blank(norm: nn.BatchNorm2d) -> bool:
+    return bool(norm.get_buffer("running_var").eq(1).all())
+
+
+def has_blank_norms(weights: Weights) -> bool:
+    return any(k.endswith("running_var") and v.eq(1).all() for k, v in weights.tensors.items())
+
+
+@torch.no_grad()
+def measure_blank_norms(network: Network, images: Tensor) -> None:
+    """Gives each batch norm that has seen no data the statistics of `images`, to no effect.
+
+    Training normalises by each batch's statistics. With those of no data in their place, its
+    first step would rescale every channel, and the model would be lost.
+    """
+
+    def measure(norm: nn.BatchNorm2d, inputs: tuple[Tensor]) -> None:
+        gain, bias = gain_and_bias(norm)
+        variance, mean = torch.var_mean(inputs[0], (0, 2, 3), correction=0)
+        norm.get_buffer("running_var").copy_(variance)
+        norm.get_buffer("running_mean").copy_(mean)
+        norm.weight.copy_(gain * (variance + norm.eps).sqrt())
+        norm.bias.copy_(bias + gain * mean)
+
+    blank = [m for m in network.modules() if isinstance(m, nn.BatchNorm2d) and _is_blank(m)]
+    hooks = [norm.register_forward_pre_hook(measure) for norm in blank]
+    network.eval()(images)
+    for hook in hooks:
+        hook.remove()

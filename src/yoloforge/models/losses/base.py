@@ -1,0 +1,113 @@
+"""What the losses share: assignment for both heads, ignored regions, and the auxiliary term."""
+
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from yoloforge.config.schema import AssignerName
+from yoloforge.models.assigners import anchor_based, anchor_free
+from yoloforge.models.assigners.matches import Assigner, SlotMatches
+from yoloforge.models.decoders import BoxDecoder
+from yoloforge.models.network import Logits
+from yoloforge.structures.targets import Targets
+
+ASSIGNERS: dict[AssignerName, Assigner] = {
+    "simota": anchor_based.simota,
+    "simota-shared": anchor_based.simota_shared,
+    "static": anchor_based.static,
+    "best-anchor": anchor_based.best_anchor,
+    "task-aligned": anchor_free.task_aligned,
+    "fcos": anchor_free.fcos,
+    "atss": anchor_free.atss,
+}
+
+
+class Gains(NamedTuple):
+    box: float
+    objectness: float
+    classes: float
+    aux: float
+
+
+class Assignment(NamedTuple):
+    lead: SlotMatches
+    aux: SlotMatches | None
+
+
+class HeadTargets(NamedTuple):
+    """What one head should learn from a batch."""
+
+    targets: Targets
+    matches: SlotMatches
+    ignored: Tensor
+    """[batch, slot]: neither object nor background, unless matched."""
+    warming_up: Tensor
+    """A scalar: 1 while the learning rate rises, and then 0."""
+
+
+class Loss(nn.Module, ABC):
+    """Gives the box, objectness and class terms as one tensor, with their gains applied."""
+
+    term_gains: Tensor
+
+    def __init__(self, decoder: BoxDecoder, assigner: AssignerName, gains: Gains) -> None:
+        super().__init__()
+        self.decoder, self.assigner, self.aux_gain = decoder, assigner, gains.aux
+        self.register_buffer("term_gains", torch.tensor(gains[:3]), persistent=False)
+
+    @torch.no_grad()
+    def assign(self, logits: Logits, targets: Targets) -> Assignment:
+        """Lead-guided, coarse to fine: the lead head's predictions choose for both heads."""
+        assign = partial(ASSIGNERS[self.assigner], self.decoder, logits.lead, targets)
+        if logits.aux is None:
+            return Assignment(assign(coarse=False, top=10), None)
+        # The release doubles the lead head's positives too, which costs accuracy in short runs.
+        lead_top = 20 if self.assigner == "simota-shared" else 10
+        return Assignment(assign(coarse=False, top=lead_top), assign(coarse=True, top=20))
+
+    def forward(
+        self, logits: Logits, targets: Targets, assignment: Assignment, warming_up: Tensor
+    ) -> Tensor:
+        head_targets = HeadTargets(
+            targets, assignment.lead, self._ignored_slots(targets.ignored), warming_up
+        )
+        terms = self._terms(logits.lead, head_targets)
+        if logits.aux is not None and assignment.aux is not None:
+            coarse = head_targets._replace(matches=assignment.aux)
+            terms = terms + self.aux_gain * self._terms(logits.aux, coarse)
+        return self.term_gains * terms
+
+    @abstractmethod
+    def _terms(self, logits: Tensor, head_targets: HeadTargets) -> Tensor:
+        """The three terms for one head, without their gains."""
+
+    def _ignored_slots(self, regions: Tensor) -> Tensor:
+        """[batch, region, 4] -> [batch, slot]: true where a slot's cell touches a region."""
+        x1, y1, x2, y2 = regions[..., None].unbind(-2)
+        levels = []
+        for stride, rows, columns in self.decoder.levels:
+            top, left = (stride * torch.arange(n, device=regions.device) for n in (rows, columns))
+            in_rows = (y1 < top + stride) & (y2 > top)
+            in_columns = (x1 < left + stride) & (x2 > left)
+            touched = in_rows.float().mT @ in_columns.float() > 0  # [batch, row, column]
+            levels.append(touched.flatten(1).tile(self.decoder.first_slot.shape[1]))
+        return torch.cat(levels, 1)
+
+
+def on_slots(values: Tensor, matches: SlotMatches, slot_count: int) -> Tensor:
+    """[batch, pair] -> [batch, slot]: the largest value of a slot's positive pairs, or else -1."""
+    spread = values.new_full((len(values), slot_count), -1)
+    return spread.scatter_reduce_(1, matches.slots, values.where(matches.positive, -1), "amax")
+
+
+def one_hot(classes: Tensor, count: int) -> Tensor:
+    """As PyTorch's, which reads the largest class back from the device."""
+    return classes[..., None] == torch.arange(count, device=classes.device)
+
+
+def bce(logits: Tensor, wanted: Tensor) -> Tensor:
+    return F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")

@@ -1,0 +1,61 @@
+"""Weights as safetensors files: tensors and a card, and nothing that can run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
+
+from yoloforge.errors import ModelError
+from yoloforge.models.network import Network
+from yoloforge.models.spec import ModelSpec
+from yoloforge.utils.files import write_bytes
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A network's tensors by name. If the card has no classes, they are its backbone's alone."""
+
+    spec: ModelSpec
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def of_backbone(cls, spec: ModelSpec, backbone: nn.Module) -> "Weights":
+        return cls(spec, backbone.state_dict(prefix="backbone."))
+
+    @classmethod
+    def load(cls, path: Path) -> "Weights":
+        return cls(read_spec(path), load_file(path))
+
+    def save(self, path: Path) -> None:
+        tensors = {name: t.cpu().contiguous().clone() for name, t in self.tensors.items()}
+        write_bytes(path, save(tensors, self.spec.to_metadata()))
+
+    def network(self) -> Network:
+        """In eval mode, on the CPU."""
+        network = Network(self.spec)
+        network.load_state_dict(self.tensors)
+        return network.eval()
+
+
+def read_spec(path: Path) -> ModelSpec:
+    try:
+        with safe_open(path, "pt") as file:
+            return ModelSpec.from_metadata(file.metadata(), path)
+    except SafetensorError as error:
+        raise ModelError(f"{path}: damaged or not safetensors ({error}); export again") from None
+
+
+def save_network(network: Network, path: Path) -> None:
+    Weights(network.spec, network.state_dict()).save(path)
+
+
+def require_detector(weights: Weights, path: Path) -> Network:
+    if not weights.spec.classes:
+        raise ModelError(f"{path}: holds only a backbone; train from it with model.weights")
+    return weights.network()
+
+
+def load_network(path: Path) -> Network:
+    return require_detector(Weights.load(path), path)

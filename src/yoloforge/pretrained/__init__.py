@@ -1,1 +1,0 @@
-"""Weights from elsewhere: reading them safely, and carrying them into a new network."""

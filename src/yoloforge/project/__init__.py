@@ -1,0 +1,1 @@
+"""A project folder: its paths, stages, template, fingerprints and upgrades."""

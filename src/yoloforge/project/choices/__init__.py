@@ -1,0 +1,1 @@
+"""The settings that `init` chooses for a dataset and the hardware."""

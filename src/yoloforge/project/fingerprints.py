@@ -1,0 +1,92 @@
+"""Hashes of the inputs that DVC cannot see: files that may be null, or that it wrongly trusts."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from yoloforge.config.schema import DataParams, ModelParams, PretrainParams
+from yoloforge.data.formats.registry import READERS, readings
+from yoloforge.data.images import IMAGE_SUFFIXES
+from yoloforge.data.source.class_folders import class_folders
+from yoloforge.data.source.files import File, files_in, is_archive
+from yoloforge.data.source.index import SourceIndex, root_of
+from yoloforge.errors import DatasetError, ParamsError
+from yoloforge.utils.file_hashes import FileHashes
+from yoloforge.utils.files import digest, file_digest
+
+
+class SourceAwayError(DatasetError):
+    """The dataset is not here, as in a clone that has pulled only what was made of it."""
+
+
+def data_fingerprint(params: DataParams, cache: Path) -> str:
+    """Covers the content of all that `ingest` reads."""
+    source, images = Path(params.source), Path(params.images) if params.images else None
+    if missing := [path for path in (source, images) if path and not path.exists()]:
+        raise SourceAwayError(f"{missing[0]}: no such folder or file; check the dataset's path")
+    roots = [root for root in (root_of(source, images), images) if root]
+    files = [file for root in roots for file in files_in(root)]
+    hashes = FileHashes(cache / "hashes/data.json")
+    if source.is_dir() or is_archive(source):
+        value = digest([file.name for file in files], hashes.of(_on_disk(files)))
+    elif any(file.suffix in IMAGE_SUFFIXES for file in files):
+        # Its folder may hold much else, so only what it names counts.
+        on_disk = _on_disk(files)
+        value = hashes.derived(on_disk, asdict(params), lambda: _as_read(params, hashes))
+    elif _is_the_demo(params):
+        value = file_digest(source)
+    else:
+        raise SourceAwayError(
+            f"{source}: has no images beside it; name their folder in data.images"
+        )
+    hashes.save()
+    return value
+
+
+def _is_the_demo(params: DataParams) -> bool:
+    """Whether the data is the demo, whose images are made from its recipe."""
+    return bool(READERS["demo"].label_files(SourceIndex.of(params)))
+
+
+def _as_read(params: DataParams, hashes: FileHashes) -> str:
+    folder = SourceIndex.of(params)
+    datasets = readings(folder, params.format)
+    named = {record.file for dataset in datasets for record in dataset.records}
+    return digest(
+        [(dataset.classes, dataset.findings) for dataset in datasets],
+        [
+            digest(record._asdict() | {"read": None})
+            for dataset in datasets
+            for record in dataset.records
+        ],
+        hashes.of(_on_disk([image for image in folder.images if image.name in named])),
+    )
+
+
+def _on_disk(files: list[File]) -> list[str]:
+    """The paths of these files, or of the archives that hold them, each once."""
+    return list(dict.fromkeys(file.archive or file.path for file in files))
+
+
+def refuse_output_as_weights(params: ModelParams, outputs: Path) -> None:
+    if params.weights and Path(params.weights).resolve().is_relative_to(outputs.resolve()):
+        raise ParamsError(
+            f"model.weights: {params.weights} is an output, which this run would replace; "
+            f"copy it out of {outputs}/ and name the copy"
+        )
+
+
+def weights_fingerprint(params: ModelParams) -> str | None:
+    if not params.weights:
+        return None
+    if not (path := Path(params.weights)).is_file():
+        raise ParamsError(f"model.weights: {path}: no such file")
+    return file_digest(path)
+
+
+def pretrain_fingerprint(params: PretrainParams, cache: Path) -> str | None:
+    if not (params.epochs and params.source):
+        return None
+    classes, hashes = class_folders(Path(params.source)), FileHashes(cache / "hashes/pretrain.json")
+    value = digest([hashes.of(list(map(str, paths))) for paths in classes.values()])
+    hashes.save()
+    return value

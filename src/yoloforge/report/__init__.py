@@ -1,0 +1,1 @@
+"""The HTML report: its sections, templates and plots."""

@@ -1,1 +1,0 @@
-"""MLflow, FiftyOne, plots and the HTML report."""

@@ -1,1 +1,0 @@
-"""The project in FiftyOne. Import its modules only once its database is up."""

@@ -1,1 +1,0 @@
-"""Label assignment: which slots must predict which box, for a whole batch and at a fixed shape."""

@@ -1,0 +1,1 @@
+"""Pretrains a backbone as an image classifier."""

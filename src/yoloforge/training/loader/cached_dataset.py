@@ -1,0 +1,174 @@
+"""A split decoded and resized once, in the cache, and read from there a batch at a time."""
+
+import os
+import shutil
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import PIL
+import torch
+from filelock import FileLock
+from numpy.typing import NDArray
+from safetensors import safe_open
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from yoloforge.data import images, shards
+from yoloforge.data.shards import Split
+from yoloforge.errors import DatasetError
+from yoloforge.structures import window
+from yoloforge.structures.window import Window
+from yoloforge.utils import console
+from yoloforge.utils.files import atomic_write, digest, file_digest, write_bytes
+
+_IMAGES_AT_ONCE = 64
+
+
+class Labels(NamedTuple):
+    """All boxes lie in one list. Image i has `counts[i]` of them, starting at `starts[i]`."""
+
+    windows: Tensor
+    """[image, 4]: the part of the square that is image, and not padding."""
+    starts: Tensor
+    counts: Tensor
+    boxes: Tensor
+    classes: Tensor
+    crowd: Tensor
+
+    @classmethod
+    def of(cls, split: Split, side: int) -> "Labels":
+        frames = [Window.square(split.size(index), side) for index in range(len(split))]
+        boxes = [np.empty((0, 4), np.float32)] + [
+            frame.to_input(np.array([label.box for label in labels], np.float32).reshape(-1, 4))
+            for frame, labels in zip(frames, split.labels, strict=True)
+        ]
+        labels = [label for labels in split.labels for label in labels]
+        index_of = {name: index for index, name in enumerate(split.class_ids)}
+        counts = torch.tensor([len(labels) for labels in split.labels])
+        return cls(
+            windows=torch.tensor([frame.window for frame in frames], dtype=torch.float32),
+            starts=counts.cumsum(0) - counts,
+            counts=counts,
+            boxes=torch.from_numpy(np.concatenate(boxes)),
+            classes=torch.tensor([index_of[label.name] for label in labels]),
+            crowd=torch.tensor([label.crowd for label in labels]),
+        )
+
+    @classmethod
+    def made_up(cls, box_counts: list[int], classes: int, side: int) -> "Labels":
+        """For timing a step."""
+        counts, boxes, rng = (
+            torch.tensor(box_counts),
+            sum(box_counts),
+            torch.Generator().manual_seed(0),
+        )
+        corners = 0.7 * side * torch.rand(boxes, 2, generator=rng)
+        sizes_wh = side * (0.02 + 0.28 * torch.rand(boxes, 2, generator=rng))
+        return cls(
+            windows=torch.tensor([0.0, 0, side, side]).repeat(len(counts), 1),
+            starts=counts.cumsum(0) - counts,
+            counts=counts,
+            boxes=torch.cat([corners, corners + sizes_wh], 1),
+            classes=torch.randint(classes, [boxes], generator=rng),
+            crowd=torch.zeros(boxes, dtype=torch.bool),
+        )
+
+
+@dataclass(frozen=True)
+class CachedDataset:
+    split: Split
+    side: int
+    labels: Labels
+    path: Path
+    """Of the letterboxed squares of RGB bytes, end to end. Editing a label does not change it."""
+    rows: Sequence[int] | None = None
+    """Where each image is in that file, if only some are used."""
+
+    @classmethod
+    def of(cls, split: Split, side: int, cache: Path) -> "CachedDataset":
+        """Once its labels are in the cache, the split's COCO file is not parsed."""
+        files = images.__file__, window.__file__, shards.__file__, __file__
+        recipe = side, PIL.__version__, cv2.__version__, [file_digest(Path(str(f))) for f in files]
+        index = cache / "decoded" / f"{digest(split.digest, recipe)}.safetensors"
+        if not index.exists():
+            pixels = digest([entry["sha256"] for entry in split.images], recipe)
+            names = {"pixels": f"{split.name}-{side}-{pixels}.rgb"}
+            write_bytes(index, save(Labels.of(split, side)._asdict(), names))
+        with safe_open(index, "pt") as file:
+            path = index.with_name(file.metadata()["pixels"])
+        return cls(split, side, Labels(**load_file(index)), path)
+
+    def fill_cache(self) -> None:
+        """In place of older images of this split and size, which a run that has them open keeps."""
+        kind = f"{self.split.name}-{self.side}"
+        with FileLock(self.path.with_name(f"{kind}.lock")):
+            if not self.path.exists():
+                for outdated in self.path.parent.glob(f"*{kind}-*.rgb"):
+                    outdated.unlink()
+                self._decode()
+
+    def without(self, left_out: Sequence[int]) -> "CachedDataset":
+        rows = sorted(set(range(len(self))) - set(left_out))
+        own = {name: getattr(self.labels, name)[rows] for name in ("windows", "starts", "counts")}
+        return replace(self, labels=self.labels._replace(**own), rows=rows)
+
+    def __len__(self) -> int:
+        return len(self.labels.counts)
+
+    def read(self, indices: Sequence[int], *, pinned: bool = False) -> Tensor:
+        """uint8 [image, y, x, 3]. Without `fill_cache`, each is decoded as it is asked for."""
+        shape = len(indices), self.side, self.side, 3
+        pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=pinned)
+        for index, square in zip(indices, pixels.numpy(), strict=True):
+            row = self.rows[index] if self.rows else index
+            if self._descriptor is None:
+                square[:] = self._square(row)
+            elif os.preadv(self._descriptor, [square.data], row * square.nbytes) < square.nbytes:
+                raise DatasetError(f"{self.path} is cut short; delete it, and run again")
+        return pixels
+
+    @cached_property
+    def _descriptor(self) -> int | None:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            return None
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    def _square(self, row: int) -> NDArray[np.uint8]:
+        return Window.square(self.split.size(row), self.side).pixels(self.split.image(row))
+
+    def _decode(self) -> None:
+        name, side, folder = self.split.name, self.side, self.path.parent
+        rows = range(len(self.split))
+        if (needed := len(rows) * side * side * 3) > (free := shutil.disk_usage(folder).free):
+            raise DatasetError(
+                f"{folder}: the {name} images take {needed / 1e9:.1f} GB at {side} px, and "
+                f"this disk has {free / 1e9:.1f} GB free; make room (the folder is safe to "
+                "delete), link it to a larger disk, or lower model.resolution"
+            )
+        with (
+            atomic_write(self.path) as draft,
+            draft.open("wb") as file,
+            ThreadPoolExecutor(os.cpu_count()) as threads,
+        ):
+            squares = (
+                pixels
+                for first in rows[::_IMAGES_AT_ONCE]
+                for pixels in threads.map(self._square, rows[first : first + _IMAGES_AT_ONCE])
+            )
+            title = f"Decoding {name} at {side} px"
+            file.writelines(pixels.data for pixels in console.track(squares, title, len(rows)))
+
+
+def as_input(pixels: Tensor) -> Tensor:
+    """uint8 [batch, y, x, 3] -> what a network takes."""
+    return pixels.permute(0, 3, 1, 2) / 255

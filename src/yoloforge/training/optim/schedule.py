@@ -1,0 +1,73 @@
+"""The rates that change, or are chosen, with the length of a run."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from yoloforge.config.schema import ScheduleName, TrainParams
+
+_PUBLISHED_WARM_UP, _PUBLISHED_NORM_MOMENTUM = 1000, 0.03
+_FEW_STEPS = 100
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Ours is `linear`. It sizes all from the run's length, so short runs train as well as long."""
+
+    steps: int
+    lr: float
+    name: ScheduleName = "linear"
+    final_lr_factor: float = 0
+    epochs: int = 1
+
+    @classmethod
+    def of(cls, params: TrainParams, steps: int) -> "Schedule":
+        return cls(steps, params.lr, params.schedule, params.final_lr_factor, params.epochs)
+
+    def rates(self, step: int) -> Tensor:
+        """The learning rate, the weight that this step has in the EMA, and 1 during warm-up."""
+        final, done, warm_up = self.final_lr_factor, step / self.steps, self.warm_up
+        match self.name:
+            case "linear":
+                left = (self.steps - step) / max(1, self.steps - warm_up)
+                factor = min((step + 1) / warm_up, final + (1 - final) * left)
+                ema_weight = max(20 / self.steps, 8 / (step + 8))  # the second forgets the start
+            case "yolov7":
+                factor = final + (1 - final) * (1 + math.cos(math.pi * done)) / 2
+                factor *= min(1, (step + 1) / warm_up)
+                ema_weight = 1 - 0.9999 * (1 - math.exp(-(step + 1) / 2000))
+            case "yolov2":
+                drops = (done >= 60 / 160) + (done >= 90 / 160)
+                factor = min(1, (step + 1) / warm_up) ** 4 * final ** (drops / 2)
+                ema_weight = 1
+        return torch.tensor([self.lr * factor, min(1, ema_weight), step < warm_up])
+
+    @property
+    def warm_up(self) -> int:
+        """In steps."""
+        if self.name == "linear":
+            return max(1, round(0.05 * self.steps))
+        return max(_PUBLISHED_WARM_UP, 3 * self.steps // self.epochs * (self.name == "yolov7"))
+
+    def shortfall(self, *, from_detector: bool) -> str | None:
+        """A warning, if the run is too short to learn much."""
+        if self.name != "linear" and self.steps < 3 * self.warm_up:
+            return (
+                f"the {self.name} schedule warms up for {self.warm_up:,} steps, and the run has "
+                f"only {self.steps:,}; raise train.epochs, or set train.schedule to linear"
+            )
+        if self.steps < _FEW_STEPS and not from_detector:
+            return f"{self.steps} steps are too few to learn from scratch; raise train.epochs"
+        return None
+
+    @property
+    def norm_momentum(self) -> float:
+        for_short_runs = min(1, 20 / self.steps) if self.name == "linear" else 0
+        return max(_PUBLISHED_NORM_MOMENTUM, for_short_runs)
+
+    def set_norm_momentum(self, model: nn.Module) -> None:
+        for module in model.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.momentum = self.norm_momentum

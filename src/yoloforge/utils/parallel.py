@@ -1,0 +1,40 @@
+"""Work on many images, on all cores."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import joblib
+
+from yoloforge.utils import console
+from yoloforge.utils.processes import end_when
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_WORTH_PROCESSES, _IMAGES_PER_TASK = 2000, 128
+"""Threads share the interpreter's lock, but processes take half a second to start."""
+
+
+def on_all_cores(
+    function: Callable[[T], R], items: Sequence[T], title: str, images: int = 0
+) -> Iterator[R]:
+    """Starts at once, and yields in order. `images` is their number, unless each item is one."""
+    if not items:
+        return iter(())
+    images = images or len(items)
+    is_large = images > _WORTH_PROCESSES
+    run = joblib.Parallel(
+        n_jobs=-1,
+        prefer="processes" if is_large else "threads",
+        batch_size=max(1, _IMAGES_PER_TASK * len(items) // images * is_large),
+        return_as="generator",
+        initializer=_end_with,
+        initargs=(os.getpid(),),
+    )
+    return console.track(run((function, (item,), {}) for item in items), title, len(items))
+
+
+def _end_with(parent: int) -> None:
+    """Or the processes of a program that is killed would wait for work for five minutes."""
+    end_when(lambda: os.getppid() != parent)

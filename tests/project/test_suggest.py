@@ -1,0 +1,98 @@
+from types import SimpleNamespace
+
+import pytest
+
+from yoloforge.config.schema import AugmentParams, ModelParams, Params, TrainParams
+from yoloforge.data.records import Label
+from yoloforge.errors import ParamsError
+from yoloforge.project.choices import suggest
+from yoloforge.project.choices.flip_safety import mirrored_pair
+from yoloforge.project.choices.forecast import Pace, Workload
+from yoloforge.training.devices import Hardware
+from yoloforge.utils.gpus import Gpu
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        ("left", "right"),
+        ("Turn Left", "turn_right"),
+        ("leftHand", "RightHand"),
+        ("keepleft", "keepright"),
+        ("eye_L", "eye_R"),
+        ("LKnee", "RKnee"),
+        ("L1", "R1"),
+        ("lwrist", "rwrist"),
+        ("lankle", "rankle"),
+        ("12_turn_left", "13_right_turn"),
+        ("left lower lobe", "right upper lobe"),
+        ("door_fl", "door_fr"),
+        ("main gauche", "main droite"),
+        ("左转", "右转"),
+    ],
+)
+def test_names_that_tell_left_from_right_are_found(pair):
+    assert mirrored_pair(["car", pair[1], "traffic light", pair[0]]) == pair
+
+
+def test_other_names_are_not():
+    assert mirrored_pair(["light", "right", "lock", "rock", "leftovers", "bright"]) is None
+
+
+def batching_for(hardware, model=None, **given):
+    """Workers, batch and passes."""
+    images = [SimpleNamespace(size=(1280, 960), labels=[Label("a", (0, 0, 50, 50), False)])] * 100
+    names = [f"train.{name}" for name in given] + [f"model.{name}" for name in model or {}]
+    train = TrainParams(**{"batch": 24} | given)
+    params = Params(model=ModelParams(**model or {}), train=train)
+    chosen = suggest.for_data(images, params, names, None, hardware)
+    return chosen["train.workers"], chosen["train.batch"], chosen.get("train.accumulate", 1)
+
+
+@pytest.mark.parametrize(
+    ("cores", "given", "wanted"),
+    [
+        (1, {}, (1, 8, 1)),
+        (2, {}, (2, 8, 1)),
+        (64, {}, (4, 16, 1)),
+        (2, {"batch": 4}, (1, 4, 1)),
+        (4, {"batch": 15}, (3, 15, 1)),
+        (2, {"batch": 3, "workers": 3}, (3, 3, 1)),
+        (2, {"accumulate": 3}, (2, 24, 3)),
+        (4, {"batch": 30, "accumulate": 2}, (3, 30, 2)),
+    ],
+)
+def test_workers_and_batch_fit_the_cores_and_each_other(cores, given, wanted):
+    assert batching_for(Hardware(cores, (), has_bfloat16=False), **given) == wanted
+
+
+def card_of(gigabytes, has_bfloat16=False):
+    return Hardware(8, (Gpu(0, "a card", gigabytes * 10**9, has_bfloat16),), has_bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "model", "given", "wanted"),
+    [
+        (card_of(80, has_bfloat16=True), {}, {}, (1, 32, 1)),
+        (card_of(16), {}, {}, (1, 16, 1)),
+        (card_of(24), {"name": "yolov7"}, {}, (1, 8, 1)),  # 16 images keep 18 GB of activations
+        (card_of(24, has_bfloat16=True), {"name": "yolov7"}, {}, (1, 16, 1)),
+        (card_of(12), {"name": "yolov7"}, {}, (1, 8, 2)),
+        (card_of(12), {"name": "yolov7"}, {"batch": 24, "workers": 2}, (2, 24, 3)),
+    ],
+)
+def test_the_batch_fits_the_model_and_the_cards_memory(hardware, model, given, wanted):
+    assert batching_for(hardware, model, **given) == wanted
+
+
+def test_a_model_that_no_batch_fits_is_refused():
+    with pytest.raises(ParamsError, match="does not fit a GPU of 4 GB, even 2 images at a time"):
+        batching_for(card_of(4), {"name": "yolov7", "resolution": 1280})
+
+
+def test_each_minute_more_buys_a_minute_of_steps():
+    pace = Pace(0.02, 0.08 / 256**2, Workload([1] * 80, classes=1, val_images=0))  # 1 s an epoch
+    train = TrainParams(batch=8, augment=AugmentParams(first_size=1))
+    params = Params(model=ModelParams(resolution=256), train=train)
+    short, long = (suggest.epochs_within(minutes, params, pace) for minutes in (5, 25))
+    assert long - short == 0.95 * 20 * 60 and suggest.epochs_within(0.1, params, pace) == 1
