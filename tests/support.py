@@ -18,7 +18,8 @@ from torch import nn
 from typer.testing import CliRunner
 
 from yoloforge.cli.main import app
-from yoloforge.config.schema import ASSIGNERS_OF, ArchConfig, DataParams, TrainParams
+from yoloforge.config.catalogue import ASSIGNERS_OF
+from yoloforge.config.schema import ArchConfig, DataParams, TrainParams
 from yoloforge.data.audit import auditor as auditing
 from yoloforge.data.shard_writer import write_dataset
 from yoloforge.data.shards import Split

@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from yoloforge.release import __version__
-from yoloforge.utils.libraries import keep_libraries_offline
+from yoloforge.utils.libraries import configure_libraries
 
 if TYPE_CHECKING:
     from yoloforge.inference.detector import Detector
 
 __all__ = ["Detector", "__version__"]
 
-keep_libraries_offline()
+configure_libraries()
 
 
 def __getattr__(name: str) -> Any:

@@ -11,14 +11,8 @@ import pytest
 import torch
 from simulated_cuda import SimulatedCuda
 
-from yoloforge.config.schema import (
-    ASSIGNERS_OF,
-    ArchConfig,
-    AugmentParams,
-    LossParams,
-    SpeedParams,
-    TrainParams,
-)
+from yoloforge.config.catalogue import ASSIGNERS_OF
+from yoloforge.config.schema import ArchConfig, AugmentParams, LossParams, SpeedParams, TrainParams
 from yoloforge.inference.batched import postprocess_on_device
 from yoloforge.inference.postprocessing import SCORING_CONFIDENCE, postprocess
 from yoloforge.models.network import Network

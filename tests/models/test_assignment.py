@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import PAIRINGS, REPOSITORY, pad, random_targets, run, small_spec
 
-from yoloforge.config.schema import ASSIGNERS_OF
+from yoloforge.config.catalogue import ASSIGNERS_OF
 from yoloforge.models.assigners import matches as matches_module
 from yoloforge.models.assigners.matches import unmatched
 from yoloforge.models.decoders import PointDecoder, Yolov7Decoder, build_decoder

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from yoloforge import __version__
-from yoloforge.config.schema import FormatName, ModelName
+from yoloforge.config.catalogue import ModelName
+from yoloforge.config.schema import FormatName
 from yoloforge.errors import YoloforgeError
 from yoloforge.utils.processes import run_program
 

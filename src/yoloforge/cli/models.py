@@ -7,9 +7,9 @@ from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import Any
 
+from yoloforge.config.catalogue import ModelName
 from yoloforge.config.cross_checks import size_faults
 from yoloforge.config.loading import assign, check_params
-from yoloforge.config.schema import ModelName
 from yoloforge.data.source.files import as_text
 from yoloforge.errors import ModelError, ParamsError, few
 from yoloforge.models.architectures import PUBLISHED

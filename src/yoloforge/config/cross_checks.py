@@ -3,14 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from yoloforge.config.schema import (
-    ASSIGNERS_OF,
-    ArchConfig,
-    Params,
-    coarsest_stride,
-    input_sides,
-    round_to_stride,
-)
+from yoloforge.config.catalogue import ASSIGNERS_OF, coarsest_stride, input_sides, round_to_stride
+from yoloforge.config.schema import ArchConfig, Params
 from yoloforge.config.search_space import shapes
 
 

@@ -8,59 +8,19 @@ import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
-ModelName = Literal[
-    "yolov7-tiny",
-    "yolov7",
-    "yolov7-x",
-    "yolov7-w6",
-    "yolov7-e6",
-    "yolov7-d6",
-    "yolov7-e6e",
-    "yolov2",
-]
+from yoloforge.config.catalogue import ASSIGNERS_OF, AssignerName, HeadName, ModelName
+
 FormatName = Literal["coco", "yolo", "voc", "cvat", "labelme", "label-studio", "csv", "demo"]
 RepConvPlaces = Literal["nowhere", "heads", "everywhere"]
 AnchorMethod = Literal["stock", "k-means", "refined"]
 OptimiserName = Literal["muon", "sgd"]
 ScheduleName = Literal["linear", "yolov7", "yolov2"]
 LatencyDevice = Literal["cpu", "gpu"]
-HeadName = Literal["yolov7", "yolov2", "anchor-free"]
-AssignerName = Literal[
-    "simota", "simota-shared", "static", "best-anchor", "task-aligned", "fcos", "atss"
-]
-
-ASSIGNERS_OF: dict[HeadName, tuple[AssignerName, ...]] = {
-    "yolov7": ("simota", "simota-shared", "static", "best-anchor"),
-    "yolov2": ("best-anchor",),  # its boxes cannot leave their cell, as the others need
-    "anchor-free": ("task-aligned", "fcos", "atss"),
-}
-"""The assigners that each head can learn from. The first is its default."""
-
 COSTS = {"latency_ms": "ms", "gflops": "GFLOPs", "parameters": "parameters"}
 """What a search can budget, with its unit. Of several with a budget, the first counts most."""
 
 SWITCHES = ("e_elan", "implicit", "rep_conv")
 """The settings of a `ArchConfig` that replace a field of its blueprint, unless they are None."""
-
-_FOUR_LEVELS = ("yolov7-w6", "yolov7-e6", "yolov7-d6", "yolov7-e6e")
-
-
-def coarsest_stride(name: ModelName) -> int:
-    """An input's sides are multiples of this."""
-    return 64 if name in _FOUR_LEVELS else 32
-
-
-def round_to_stride(side: float, name: ModelName) -> int:
-    """The nearest resolution that the model takes."""
-    stride = coarsest_stride(name)
-    return min(max(64, round(side / stride) * stride), 4096)
-
-
-def input_sides(model: "ArchConfig", multi_scale: float) -> range:
-    """The sizes that a model is trained at: its resolution, give or take a share of it."""
-    stride = coarsest_stride(model.name)
-    reach = stride * int(multi_scale * model.resolution / stride + 1e-9)
-    return range(max(64, model.resolution - reach), model.resolution + reach + 1, stride)
 
 
 def _bounded(default: object, **limits: float) -> Any:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import cycle, islice, product
 from typing import Any
 
-from yoloforge.config.schema import Params, Shape, round_to_stride
+from yoloforge.config.catalogue import round_to_stride
+from yoloforge.config.schema import Params, Shape
 
 SHAPE_KEYS = ("model.depth", "model.width", "model.resolution")
 

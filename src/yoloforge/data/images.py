@@ -2,7 +2,6 @@
 
 import io
 import struct
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,9 +20,6 @@ _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "AVIF")
 _WHITES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 """A 16-bit file often holds a sensor's 12 bits, so white is the least of these that fits."""
 _DECODE_ERRORS = (EOFError, OSError, RuntimeError, SyntaxError, TypeError, ValueError, struct.error)
-
-# Pillow warns of odd metadata, and of images that are large but within its limit.
-warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 class UnreadableImageError(DatasetError):

@@ -1,6 +1,5 @@
 """The ONNX file with its convolutions in 8 bits."""
 
-import logging
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -57,7 +56,6 @@ class _Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
 
 def quantised(graph: onnx.ModelProto, batches: Iterable[Array]) -> onnx.ModelProto:
     """Each activation's range is that which it takes on `batches`."""
-    logging.basicConfig(level=logging.ERROR)  # it gives advice through the root logger
     with tempfile.TemporaryDirectory() as scratch:
         onnx.save(graph, source := Path(scratch, "float.onnx"))
         quantization.quantize_static(

@@ -1,7 +1,6 @@
 """A fused network as an ONNX file that says how it is used, with or without suppression."""
 
 import json
-import logging
 import warnings
 from pathlib import Path
 
@@ -10,7 +9,8 @@ import onnx
 import onnxscript  # noqa: F401  (PyTorch exports through it, so the fingerprint must see it)
 import torch
 
-from yoloforge.config.schema import ExportParams, coarsest_stride
+from yoloforge.config.catalogue import coarsest_stride
+from yoloforge.config.schema import ExportParams
 from yoloforge.inference.postprocessing import NMS_IOU
 from yoloforge.models.network import InferenceModel, Network
 from yoloforge.models.spec import ModelSpec
@@ -28,8 +28,6 @@ _PREPROCESSING = {
 
 def graph_of(network: Network, opset: int = ExportParams.opset) -> onnx.ModelProto:
     width, height = network.spec.input_size
-    for library in ("torch.onnx", "onnxscript"):
-        logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = torch.onnx.export(
             InferenceModel(network),

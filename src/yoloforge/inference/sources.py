@@ -30,10 +30,6 @@ _UNREAD = {".gif", ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm"}
 _LEAST_OF_LENGTH = 0.9
 """A video's stated length may hold frames that it does not show, or sound after the last."""
 
-# They would print their own lines on a bad file, and without its name.
-os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
-cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
-
 
 class Item(NamedTuple):
     source: Given

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from yoloforge.config.schema import ModelName, RepConvPlaces
+from yoloforge.config.catalogue import ModelName
+from yoloforge.config.schema import RepConvPlaces
 
 Anchors = tuple[tuple[tuple[float, float], ...], ...]
 """Width and height of each anchor on each level, finest level first."""

@@ -1,7 +1,6 @@
 """An image classifier from timm, as a backbone."""
 
 import difflib
-import logging
 from functools import cache
 from typing import Any
 
@@ -22,7 +21,6 @@ class TimmBackbone(nn.Module):
 
     def __init__(self, name: str, *, download: bool = False) -> None:
         super().__init__()
-        logging.getLogger("timm").setLevel(logging.ERROR)
         model: Any = timm.create_model(
             name, pretrained=download, features_only=True, out_indices=feature_indices(name)
         )

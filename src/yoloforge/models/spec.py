@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from yoloforge.config.schema import SWITCHES, ArchConfig, coarsest_stride
+from yoloforge.config.catalogue import coarsest_stride
+from yoloforge.config.schema import SWITCHES, ArchConfig
 from yoloforge.errors import ModelError
 from yoloforge.models.architectures import (
     PUBLISHED,

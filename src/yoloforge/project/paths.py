@@ -83,6 +83,10 @@ class Project(Results):
         self.outbox = self.home / ".yoloforge/outbox"
         self.viewer_database = self.home / ".yoloforge/viewer"
 
+    def relative(self, path: Path) -> str:
+        """Return a path as outputs name it: from the project's folder."""
+        return path.as_posix()
+
     @cached_property
     def params(self) -> Params:
         return load_params(self.params_file)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from yoloforge.config.schema import input_sides
+from yoloforge.config.catalogue import input_sides
 from yoloforge.data.records import HELD_OUT
 from yoloforge.data.shards import Split
 from yoloforge.evaluation.coco_scores import CocoScores, Scores, score

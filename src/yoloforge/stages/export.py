@@ -18,6 +18,7 @@ from yoloforge.export.measurement import (
     measure_network,
 )
 from yoloforge.inference.batched import coco_results
+from yoloforge.models.cost import cost_of
 from yoloforge.models.spec import ModelSpec
 from yoloforge.models.weights import load_network
 from yoloforge.project.outputs import link_int8
@@ -99,12 +100,14 @@ def write_exports(project: Project) -> tuple[ModelSpec, Models]:
 def _write(project: Project, spec: ModelSpec, models: Models, images: int) -> None:
     """The times stand apart, since all else comes out the same in every run."""
     rows = {
-        name: {"file": str(file), "bytes": own.bytes, "ap": own.ap, "ap50": own.ap50}
+        name: {"file": project.relative(file), "bytes": own.bytes, "ap": own.ap, "ap50": own.ap50}
         for name, (file, own) in models.items()
     }
     times = {name: own.ms for name, (_, own) in models.items()}
+    cost = cost_of(spec)
+    costs = {"gflops": round(cost.gflops, 4), "parameters": cost.deploy_parameters}
     write_json(project.exported_spec, spec.to_metadata())
-    write_json(project.exports, {"format": FORMAT, "images": images, "models": rows})
+    write_json(project.exports, {"format": FORMAT, "images": images, "models": rows} | costs)
     write_json(project.export_latency, {"format": FORMAT, "on": processor(), "ms": times})
 
 

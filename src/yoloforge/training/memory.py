@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from yoloforge.config.schema import TrainParams, input_sides
+from yoloforge.config.catalogue import input_sides
+from yoloforge.config.schema import TrainParams
 from yoloforge.models.network import build_meta_model
 from yoloforge.models.spec import ModelSpec
 from yoloforge.training.loader.augment import box_capacity

@@ -12,7 +12,7 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import IO, Any
 
-from yoloforge.errors import MachineError
+from yoloforge.errors import MachineError, YoloforgeError
 
 
 @contextmanager
@@ -61,6 +61,16 @@ def json_list(file: IO[str]) -> Iterator[Callable[[object], object]]:
 
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
+
+
+def read_versioned(path: Path, version: int, key: str = "format") -> Any:
+    """Read one of our JSON documents, which has its format's version under `key`."""
+    document = read_json(path)
+    found = document.get(key, 0)
+    if found != version:
+        remedy = "upgrade yoloforge" if found > version else "`dvc repro` writes it anew"
+        raise YoloforgeError(f"{path}: has format {found}, and this reads {version}; {remedy}")
+    return document
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:

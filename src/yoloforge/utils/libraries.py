@@ -1,10 +1,10 @@
-"""Settings that stop the libraries from calling home or listening beyond loopback.
+"""Keeps the libraries from calling home, listening beyond loopback, or chattering."""
 
-Each library reads them as it loads, so the package sets them when it is first imported.
-Ray and torch.distributed need more than a setting: see `yoloforge.cluster`.
-"""
-
+import logging
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 SETTINGS = {
     "DVC_NO_ANALYTICS": "1",
@@ -13,13 +13,36 @@ SETTINGS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
+    "OPENCV_FFMPEG_LOGLEVEL": "-8",  # OpenCV would report a bad file too, but without its name
+    "OPENCV_LOG_LEVEL": "ERROR",
     "ORT_DISABLE_TELEMETRY": "1",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name, selects loopback on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 
 
-def keep_libraries_offline() -> None:
-    """Applies each setting that the user has not made themselves."""
+def configure_libraries() -> None:
+    """Apply each of `SETTINGS` that the user has not set.
+
+    A library reads them as it loads, so this runs once, when the package is imported.
+    Ray and torch.distributed need more than a setting: see `yoloforge.integrations.ray`.
+    """
     for name, value in SETTINGS.items():
         os.environ.setdefault(name, value)
+    # Pillow warns of odd metadata, and of images that are large but within its limit.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Silence all that libraries log short of an error, and restore logging and warnings after."""
+    root = logging.getLogger()
+    handlers = root.handlers.copy()  # ONNX Runtime's quantiser adds one
+    disabled = root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            yield
+    finally:
+        logging.disable(disabled)
+        root.handlers[:] = handlers

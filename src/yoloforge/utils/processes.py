@@ -4,10 +4,12 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 from yoloforge.errors import YoloforgeError
 from yoloforge.utils import console
+from yoloforge.utils.libraries import quiet_libraries
 
 _WATCH_S = 0.5
 
@@ -16,7 +18,8 @@ def run_program(work: Callable[[], object]) -> None:
     """Ends with a message, not a traceback, on a failure that the user can mend."""
     gc.set_threshold(100_000)  # labels and PyTorch are millions of objects, and no garbage
     try:
-        work()
+        with quiet_libraries():
+            work()
     except (YoloforgeError, OSError) as error:
         console.complain(f"Error: {error}")
         sys.exit(1)
@@ -46,3 +49,16 @@ def end_when(
 
     (watcher := threading.Thread(target=watch, daemon=True)).start()
     return watcher
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for a block, and put the whole environment back after it."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)

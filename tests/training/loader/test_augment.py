@@ -6,7 +6,8 @@ import torch
 from PIL import Image
 from support import CPU
 
-from yoloforge.config.schema import ArchConfig, AugmentParams, input_sides
+from yoloforge.config.catalogue import input_sides
+from yoloforge.config.schema import ArchConfig, AugmentParams
 from yoloforge.data.shards import Split
 from yoloforge.training.loader.augment import Augmenter
 from yoloforge.training.loader.batch_loader import BatchLoader

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from yoloforge.config.schema import AssignerName
+from yoloforge.config.catalogue import AssignerName
 from yoloforge.models.assigners import anchor_based, anchor_free
 from yoloforge.models.assigners.matches import Assigner, SlotMatches
 from yoloforge.models.decoders import BoxDecoder

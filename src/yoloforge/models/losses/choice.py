@@ -1,6 +1,7 @@
 """The loss that goes with a model's head, and its gains where the settings leave them open."""
 
-from yoloforge.config.schema import HeadName, LossParams
+from yoloforge.config.catalogue import HeadName
+from yoloforge.config.schema import LossParams
 from yoloforge.models.decoders import build_decoder
 from yoloforge.models.losses.anchor_free import AnchorFreeLoss
 from yoloforge.models.losses.base import Gains, Loss

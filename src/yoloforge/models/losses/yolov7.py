@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from yoloforge.config.schema import AssignerName
+from yoloforge.config.catalogue import AssignerName
 from yoloforge.models.assigners.matches import SlotMatches, at_slots
 from yoloforge.models.decoders import CLASSES, OBJECTNESS, BoxDecoder
 from yoloforge.models.losses.base import Gains, HeadTargets, Loss, bce, on_slots, one_hot

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from yoloforge.config.schema import ArchConfig, Params, TrainParams, round_to_stride
+from yoloforge.config.catalogue import round_to_stride
+from yoloforge.config.schema import ArchConfig, Params, TrainParams
 from yoloforge.errors import ParamsError
 from yoloforge.models.architectures import PUBLISHED, rescaled
 from yoloforge.models.network import Network

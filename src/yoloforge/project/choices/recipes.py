@@ -5,8 +5,9 @@ docs/training.md says where they depart from the releases.
 
 from typing import Any
 
+from yoloforge.config.catalogue import coarsest_stride, input_sides
 from yoloforge.config.loading import flatten
-from yoloforge.config.schema import ArchConfig, coarsest_stride, input_sides
+from yoloforge.config.schema import ArchConfig
 
 
 def published(model: ArchConfig, batch: int) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
-from yoloforge.config.schema import ModelParams, Params, TrainParams, round_to_stride
+from yoloforge.config.catalogue import round_to_stride
+from yoloforge.config.schema import ModelParams, Params, TrainParams
 from yoloforge.data.records import Checked
 from yoloforge.models.convert.compatibility import fixed_settings
 from yoloforge.models.spec import ModelSpec

@@ -12,13 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from yoloforge.config.schema import (
-    ArchConfig,
-    AugmentParams,
-    TrainParams,
-    input_sides,
-    round_to_stride,
-)
+from yoloforge.config.catalogue import input_sides, round_to_stride
+from yoloforge.config.schema import ArchConfig, AugmentParams, TrainParams
 
 TILES = 4
 _LAG = 4
