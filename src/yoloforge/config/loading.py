@@ -20,10 +20,10 @@ from yoloforge.utils.yaml_files import parse_yaml, read_yaml
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 _PARAMS = TypeAdapter(tuple[Params], config=_STRICT)
 _SHAPE = TypeAdapter(tuple[Shape], config=_STRICT)
-_NOT_FOR_TRIALS = tuple(
+NOT_FOR_TRIALS = tuple(
     f"train.{name}" for name in ("epochs", "workers", "sync_norm", "val_every", "patience")
 )
-_NOT_SEARCHED = ("model.weights", *_NOT_FOR_TRIALS)
+_NOT_SEARCHED = ("model.weights", *NOT_FOR_TRIALS)
 
 
 def load_params(path: Path) -> Params:
@@ -44,7 +44,7 @@ def changed(params: Params, settings: Mapping[str, Any], where: str) -> Params:
 def search_inputs(params: Params) -> dict[str, str]:
     """The settings that a search's result depends on, as text, by dotted name."""
     settings = settings_in(params, "seed", "model", "search", "train")
-    return {key: json.dumps(value) for key, value in settings.items() if key not in _NOT_FOR_TRIALS}
+    return {key: json.dumps(value) for key, value in settings.items() if key not in NOT_FOR_TRIALS}
 
 
 def settings_in(params: Params, *sections: str) -> dict[str, Any]:
