@@ -3,7 +3,7 @@
     python benchmarks/ingest.py WORK [--sizes 10000 100000]
 
 WORK needs 25 GB. The datasets are YOLO folders with no splits: 640 x 480 JPEG files with seven
-boxes each, of which one in fifty is a shifted copy of another, to be found by the search.
+boxes each, of which one in fifty is a shifted duplicate of another, to be found by the search.
 """
 
 import argparse
@@ -30,15 +30,18 @@ from yoloforge.data.source.index import SourceIndex
 from yoloforge.project import scaffold
 from yoloforge.utils import console
 
-SIZE, BOXES, CLASSES = np.array([640, 480]), 7, 20
-COPY_EVERY, SHIFT_PX = 50, 12
+SIZE = np.array([640, 480])
+BOXES = 7
+CLASSES = 20
+DUPLICATE_EVERY = 50
+SHIFT_PX = 12
 
 
 class Cost(NamedTuple):
     seconds: float
     cores: float
     peak_mb: int
-    """Of the process and all its children together."""
+    """The peak memory of the process and all its children together."""
 
 
 def main() -> None:
@@ -52,7 +55,8 @@ def main() -> None:
 
 
 def measure(work: Path, size: int) -> dict[str, object]:
-    data, project = work / "data", work / "project"
+    data = work / "data"
+    project = work / "project"
     if not (data / "classes.txt").exists():
         on_all_cores(draw, [(data, index) for index in range(size)])
         (data / "classes.txt").write_text("".join(f"class {k}\n" for k in range(CLASSES)))
@@ -71,11 +75,12 @@ def measure(work: Path, size: int) -> dict[str, object]:
 
     for output in ("build", "reports", ".yoloforge"):
         shutil.rmtree(project / output)
-    first, second = (cost(project, "dvc", "repro", "ingest") for _ in range(2))
+    first = cost(project, "dvc", "repro", "ingest")
+    second = cost(project, "dvc", "repro", "ingest")
     with (data / "labels/000000.txt").open("a") as file:
         file.write(f"0 0.5 0.5 {np.random.default_rng().uniform(0.1, 0.9):.6f} 0.1\n")
-    (cache,) = (project / ".yoloforge/cache/examined").iterdir()
-    written = cache.stat().st_mtime_ns  # anything that is decoded is added to it
+    (cache,) = (project / ".yoloforge/cache/scans").iterdir()
+    written = cache.stat().st_mtime_ns  # decoding any image would rewrite the cache
     edited = cost(project, "dvc", "repro", "ingest")
     return {
         "bare decoding, s": f"{bare:.1f}",
@@ -99,7 +104,7 @@ def on_all_cores(function, arguments: list[tuple]) -> None:
 
 
 def warm(data: Path) -> None:
-    """Both sides then read from memory, and neither gains by going second."""
+    """Read every file into the page cache, so that neither side gains by going second."""
     for path in data.glob("*/*"):
         path.read_bytes()
 
@@ -110,9 +115,9 @@ def decode(path: Path) -> None:
 
 
 def draw(data: Path, index: int) -> None:
-    """Shapes on clouds, with grain that makes the file as large as a photograph's."""
-    is_copy = index % COPY_EVERY == 1
-    rng = np.random.default_rng(index - is_copy)
+    """Write an image and its labels: shapes on clouds, with grain to match a photograph's size."""
+    is_duplicate = index % DUPLICATE_EVERY == 1
+    rng = np.random.default_rng(index - is_duplicate)
     clouds = Image.fromarray(rng.integers(0, 200, (9, 12, 3), np.uint8))
     image = clouds.resize(tuple(SIZE), Image.Resampling.BILINEAR)
     corners = rng.uniform(0.03, 0.7, (BOXES, 2))
@@ -121,8 +126,8 @@ def draw(data: Path, index: int) -> None:
         colour = tuple(rng.integers(0, 220, 3).tolist())
         ImageDraw.Draw(image).ellipse([*corner, *(corner + side)], colour)
     grain = rng.integers(0, 16, (SIZE[1], SIZE[0], 1), np.uint8).repeat(3, 2)
-    pixels = np.roll(np.asarray(image) + grain, SHIFT_PX * is_copy, axis=1)
-    centres = corners + sides / 2 + (SHIFT_PX * is_copy / SIZE[0], 0)
+    pixels = np.roll(np.asarray(image) + grain, SHIFT_PX * is_duplicate, axis=1)
+    centres = corners + sides / 2 + (SHIFT_PX * is_duplicate / SIZE[0], 0)
     rows = np.column_stack([rng.integers(CLASSES, size=BOXES), centres, sides])
     for folder in ("images", "labels"):
         (data / folder).mkdir(parents=True, exist_ok=True)
@@ -131,35 +136,45 @@ def draw(data: Path, index: int) -> None:
 
 
 def search(data: Path, cache: Path) -> tuple[float, float, float]:
-    """Its time, the share of planted pairs that it finds, and its time on one scene's frames."""
+    """Return the search's time, the share of planted pairs found, and its time if all are alike."""
     (dataset,) = readings(SourceIndex.of(DataParams(source=str(data))))
-    signatures = [facts.signature for facts in ImageScanner(cache).facts(dataset.records)]
+    signatures = [info.signature for info in ImageScanner(cache).scan(dataset.records)]
     everyone = range(len(signatures))
 
     def timed(signatures: list[bytes]) -> tuple[float, np.ndarray]:
-        began, neighbours = time.perf_counter(), AnnIndex(signatures)
-        neighbours.nearest(everyone, everyone)
-        return time.perf_counter() - began, neighbours.scenes
+        began = time.perf_counter()
+        ann_index = AnnIndex(signatures)
+        ann_index.nearest(everyone, everyone)
+        return time.perf_counter() - began, ann_index.scenes
 
     seconds, scenes = timed(signatures)
     vectors = np.frombuffer(b"".join(signatures), np.int8).reshape(len(signatures), -1)
     alike = [row.tobytes() for row in vectors[0] // 2 + vectors // 16]
-    return seconds, np.mean(scenes[::COPY_EVERY] == scenes[1::COPY_EVERY]), timed(alike)[0]
+    return (
+        seconds,
+        np.mean(scenes[::DUPLICATE_EVERY] == scenes[1::DUPLICATE_EVERY]),
+        timed(alike)[0],
+    )
 
 
 def cost(project: Path, *command: str) -> Cost:
+    """Run a command in the project, and return its time, its use of cores and its peak memory."""
     os.sync()
-    began, used, peak = time.perf_counter(), psutil.cpu_times(), 0
+    began = time.perf_counter()
+    used = psutil.cpu_times()
+    peak = 0
     process = subprocess.Popen(command, cwd=project, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
-            family = [own := psutil.Process(process.pid), *own.children(recursive=True)]
+            parent = psutil.Process(process.pid)
+            family = [parent, *parent.children(recursive=True)]
             peak = max(peak, sum(member.memory_info().rss for member in family))
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(0.25)
     if process.returncode:
         sys.exit(f"{' '.join(command)} failed")
-    seconds, now = time.perf_counter() - began, psutil.cpu_times()
+    seconds = time.perf_counter() - began
+    now = psutil.cpu_times()
     return Cost(seconds, (now.user + now.system - used.user - used.system) / seconds, peak >> 20)
 
 

@@ -36,7 +36,9 @@ from yoloforge.utils import console
 from yoloforge.utils.files import read_json, write_json
 from yoloforge.utils.processes import run_program
 
-SIZES, STEPS, BATCH = (2_000, 20_000), 200, 8
+SIZES = (2_000, 20_000)
+STEPS = 200
+BATCH = 8
 MODEL = ArchConfig(width=0.25, resolution=256)
 
 
@@ -51,19 +53,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataset", type=Path)
     parser.add_argument("--scratch", help="a folder on the disk to measure, with 5 GB free")
-    arguments, rows = parser.parse_args(), []
+    arguments = parser.parse_args()
+    rows = []
     checked = audit(DataParams(source=str(arguments.dataset)))
     anchors = rescaled(PUBLISHED[MODEL.name].anchors, 640, MODEL.resolution)
     spec = ModelSpec.of(MODEL, tuple(checked.classes), anchors)
     params = TrainParams(batch=BATCH, augment=AugmentParams(first_size=1, plain_ending=0))
     for size in SIZES:
         with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
-            dataset, cache = Path(scratch, "dataset"), Path(scratch, "cache")
+            dataset = Path(scratch, "dataset")
+            cache = Path(scratch, "cache")
             write_dataset(checked, dataset)
             repeat(dataset / "train.json", size)
             job = Job(dataset=dataset, cache=cache, spec=spec, params=params, seed=0, code="")
-            apart(job.decode_images)
-            disk, memory = apart(from_disk, job), apart(from_memory, job)
+            in_new_process(job.decode_images)
+            disk = in_new_process(from_disk, job)
+            memory = in_new_process(from_memory, job)
         rows.append(
             (
                 size,
@@ -81,18 +86,20 @@ def main() -> None:
 
 
 def repeat(labels: Path, size: int) -> None:
-    coco, by_image = read_json(labels), defaultdict(list)
+    """Rewrite a split's COCO file with its images repeated up to this number."""
+    coco = read_json(labels)
+    by_image = defaultdict(list)
     for entry in coco["annotations"]:
         by_image[entry["image_id"]].append(entry)
-    copies = list(zip(range(size), cycle(coco["images"]), strict=False))
-    coco["images"] = [image | {"id": number} for number, image in copies]
-    boxes = [entry | {"image_id": n} for n, image in copies for entry in by_image[image["id"]]]
+    repeats = list(zip(range(size), cycle(coco["images"]), strict=False))
+    coco["images"] = [image | {"id": number} for number, image in repeats]
+    boxes = [entry | {"image_id": n} for n, image in repeats for entry in by_image[image["id"]]]
     coco["annotations"] = [entry | {"id": number} for number, entry in enumerate(boxes, 1)]
     write_json(labels, coco, indent=None)
 
 
-def apart(function: Callable, *arguments: object) -> Run:
-    """In a new process, which has a peak memory of its own."""
+def in_new_process(function: Callable, *arguments: object) -> Run:
+    """Call a function in a new process, which has a peak memory of its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
 
@@ -123,7 +130,8 @@ def timed(job: Job) -> Run:
         *_, (_, last) = console.track(steps, "Training", STEPS)
     weights = made.call_args.args[0].state()["ema_weights"].cpu().numpy().tobytes()
     (peak_kb,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    speed, waiting = STEPS * BATCH / last.elapsed_s, last.waited_s / last.elapsed_s
+    speed = STEPS * BATCH / last.elapsed_s
+    waiting = last.waited_s / last.elapsed_s
     return Run(speed, waiting, int(peak_kb) // 1000, hashlib.sha256(weights).hexdigest())
 
 

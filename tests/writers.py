@@ -1,4 +1,4 @@
-"""Datasets as each labelling tool writes them, and ways to look at what was read."""
+"""Writers of datasets as each labelling tool saves them, and views of what the audit read."""
 
 import csv
 import json
@@ -14,6 +14,7 @@ _ABOUT_BALANCE = {"absent_class", "made_split", "rare_class", "unused_class"}
 
 
 def contents(result):
+    """Return each image's sorted (class, box) pairs, by its split and file name."""
     return {
         (split, image.file.rpartition("/")[2]): sorted((x.name, x.box) for x in image.labels)
         for split, images in result.splits.items()
@@ -26,15 +27,17 @@ def boxes_of(result):
 
 
 def counts(result):
+    """Return each split's numbers of images and of boxes."""
     return [tuple(split.values()) for split in result.summary()["splits"].values()]
 
 
 def kinds(result):
-    """But for those that any handful of images has."""
+    """Return the findings' kinds, without those that any handful of images has."""
     return sorted(f.kind for f in result.findings if f.kind not in _ABOUT_BALANCE)
 
 
 def found(result, kind):
+    """Return the findings of one kind."""
     return [finding for finding in result.findings if finding.kind == kind]
 
 
@@ -43,23 +46,25 @@ def splits_of(result):
 
 
 def scene(seed, size=(160, 120)):
-    """Smooth, as a photograph is, and unlike that of any other seed."""
+    """Return an image that is smooth, as a photograph is, and unlike that of any other seed."""
     clouds = np.random.default_rng(seed).integers(0, 256, (12, 16, 3), np.uint8)
     return Image.fromarray(clouds).resize(size, Image.Resampling.BICUBIC)
 
 
 def add_image(folder, file, image, rows="0 0.5 0.5 0.4 0.4", **options):
-    """To a YOLO dataset that has each label file beside its image."""
+    """Add an image to a YOLO dataset that has each label file beside its image."""
     write(folder / "classes.txt", "cat\ndog")
     write((folder / file).with_suffix(".txt"), rows)
     image.save(folder / file, **options)
 
 
 def random_images(seed, count=9):
-    """{(split, file): (size, boxes)}, with corners on quarters of a pixel."""
-    rng, images = np.random.default_rng(seed), {}
+    """Return {(split, file): (size, boxes)}, with corners on quarters of a pixel."""
+    rng = np.random.default_rng(seed)
+    images = {}
     for index in range(count):
-        size, boxes = tuple(rng.integers(20, 90, 2).tolist()), []
+        size = tuple(rng.integers(20, 90, 2).tolist())
+        boxes = []
         for _ in range(rng.integers(index < 3, 4)):
             (x1, x2), (y1, y2) = (
                 sorted((rng.choice(np.arange(4, 4 * s + 1), 2, replace=False) / 4).tolist())
@@ -82,7 +87,7 @@ def voc_xml(file, size, boxes):
 
 def write_voc(folder, images):
     for split in SPLITS:
-        stems = [file[:-4] for own, file in images if own == split]
+        stems = [file[:-4] for part, file in images if part == split]
         write(folder / "ImageSets/Main" / f"{split}.txt", "\n".join(stems))
         write(folder / "ImageSets/Main" / f"dog_{split}.txt", "000005 -1\n000007  1\n")
     for (_, file), (size, boxes) in images.items():
@@ -94,16 +99,16 @@ def write_yolo(folder, images):
     paths = "train: ../train/images\nval: C:\\me\\valid\\images\n"
     write(folder / "data.yaml", f"{paths}names: {NAMES}")
     for (split, file), (size, boxes) in images.items():
-        own = folder / {"val": "valid"}.get(split, split)
-        picture(own / "images" / file, size)
-        write(own / "labels" / f"{file[:-4]}.txt", yolo_rows(boxes, size, NAMES))
+        subfolder = folder / {"val": "valid"}.get(split, split)
+        picture(subfolder / "images" / file, size)
+        write(subfolder / "labels" / f"{file[:-4]}.txt", yolo_rows(boxes, size, NAMES))
 
 
 def write_darknet(folder, images):
     write(folder / "obj.names", "\n".join(NAMES))
     write(folder / "obj.data", "classes = 3\ntrain = data/a.txt\nvalid = data/b.txt\n")
     for split, name in zip(SPLITS, ("a", "b", "test"), strict=True):
-        files = [f"/home/me/data/obj/{file}\n" for own, file in images if own == split]
+        files = [f"/home/me/data/obj/{file}\n" for part, file in images if part == split]
         write(folder / f"{name}.txt", "".join(files))
     for (_, file), (size, boxes) in images.items():
         picture(folder / "obj" / file, size)
@@ -112,17 +117,17 @@ def write_darknet(folder, images):
 
 def write_coco(folder, images):
     for split in SPLITS:
-        own = [(file, *rest) for (name, file), rest in images.items() if name == split]
+        members = [(file, *rest) for (name, file), rest in images.items() if name == split]
         annotations = [
             (number, NAMES.index(name), (x1, y1, x2 - x1, y2 - y1), 0)
-            for number, (_, _, boxes) in enumerate(own)
+            for number, (_, _, boxes) in enumerate(members)
             for name, (x1, y1, x2, y2) in boxes
         ]
-        entries = [(number, file, size) for number, (file, size, _) in enumerate(own)]
+        entries = [(number, file, size) for number, (file, size, _) in enumerate(members)]
         document = coco_document(entries, annotations, dict(enumerate(NAMES)))
         write(folder / f"annotations/instances_{split}2017.json", json.dumps(document, indent=1))
         write(folder / f"annotations/captions_{split}2017.json", document | {"annotations": [{}]})
-        for file, size, _ in own:
+        for file, size, _ in members:
             picture(folder / f"{split}2017" / file, size)
 
 
@@ -176,8 +181,8 @@ def write_label_studio(folder, images):
                 "predictions": [{"result": [label_studio_result("ghost", size, (1, 1, 9, 9))]}],
             }
         )
-    for split, own in tasks.items():
-        write(folder / f"{split}.json", json.dumps(own, indent=1))
+    for split, members in tasks.items():
+        write(folder / f"{split}.json", json.dumps(members, indent=1))
 
 
 def _write_tables(folder, images, name, header, cells, **dialect):

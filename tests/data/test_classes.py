@@ -1,12 +1,15 @@
+import shutil
+
 import pytest
 from support import audit, coco_document, picture, write
-from writers import boxes_of, counts, found, voc_xml
+from writers import NAMES, SPLITS, boxes_of, counts, found, random_images, voc_xml, write_voc
 
+from yoloforge.data.shard_writer import coco_labels
 from yoloforge.errors import DatasetError
 
 
 def typed(folder, train, val=None, test=None):
-    """An image in each split, with a box for each name."""
+    """Write a VOC dataset, with an image in each split and a box for each name."""
     for split, names in (("train", train), ("val", val or train), ("test", test or train)):
         picture(folder / split / f"{split}.png", (400, 48))
         boxes = [(name, (3 * n, 0, 3 * n + 9, 9)) for n, name in enumerate(names)]
@@ -15,6 +18,7 @@ def typed(folder, train, val=None, test=None):
 
 
 def declared(folder, names, file="all"):
+    """Write a COCO file that declares these classes, and an image with a box for each."""
     picture(folder / f"{file}.png")
     boxes = [(1, number, (number, 0, 9, 9), 0) for number in names]
     write(folder / f"{file}.json", coco_document([(1, f"{file}.png", (64, 48))], boxes, names))
@@ -36,6 +40,33 @@ def test_params_rename_merge_and_leave_out_classes(tmp_path, changes, classes, b
     result = audit(declared(tmp_path, {3: "cat", 5: "puppy", 7: "dog"}), classes=changes)
     assert result.classes == classes and counts(result)[0] == (1, boxes)
     assert {name for name, _ in boxes_of(result)} == set(classes) and found(result, "changed_class")
+
+
+def test_renaming_a_class_changes_nothing_but_its_name(tmp_path):
+    write_voc(tmp_path, random_images(0, count=30))
+    shutil.rmtree(tmp_path / "ImageSets")  # so that the splits are made
+    before = audit(tmp_path)
+    after = audit(tmp_path, classes={NAMES[0]: "zebra", NAMES[2]: "ant"})
+    assert before.classes == {NAMES[0]: 1, NAMES[1]: 2, NAMES[2]: 3}
+    assert list(after.classes.items()) == [("zebra", 1), (NAMES[1], 2), ("ant", 3)]
+    for split in SPLITS:
+        for key in ("images", "annotations"):
+            assert coco_labels(after, split)[key] == coco_labels(before, split)[key] != []
+
+
+@pytest.mark.parametrize(
+    ("changes", "order"),
+    [
+        ({"ant": "eel", "eel": "ant"}, ["eel", "big_dog", "cat", "ant"]),
+        ({"Big Dog": "hound"}, ["ant", "hound", "cat", "eel"]),
+        ({"ant": "eel"}, ["big_dog", "cat", "eel"]),
+        ({"ant": "zoo", "eel": "zoo"}, ["zoo", "big_dog", "cat"]),
+        ({"aardvark": "zoo", "eel": "zoo"}, ["ant", "big_dog", "cat", "zoo"]),
+    ],
+)
+def test_undeclared_classes_are_ordered_by_their_names_in_the_source(tmp_path, changes, order):
+    typed(tmp_path, ["eel", "cat", "big_dog", "big_dog", "Big Dog", "ant"], test=["aardvark"])
+    assert list(audit(tmp_path, classes=changes).classes) == order
 
 
 def test_a_change_to_no_class_is_a_mistake(tmp_path):

@@ -11,7 +11,8 @@ from yoloforge.data.shard_writer import coco_labels
 from yoloforge.data.shards import Split
 from yoloforge.errors import DatasetError
 
-CAT, DOG = Label("cat", (48, 36, 112, 84)), Label("dog", (1, 2, 30, 40))
+CAT = Label("cat", (48, 36, 112, 84))
+DOG = Label("dog", (1, 2, 30, 40))
 
 
 @pytest.fixture
@@ -63,10 +64,10 @@ def test_a_fix_that_no_longer_matches_is_reported_and_changes_nothing(source):
         assert reason in finding.message
 
 
-def test_a_fix_follows_a_class_that_is_renamed_later(source):
-    result = audit(
-        source, classes={"cat": "lynx"}, fixes=fixes_for(source, ("val/4.png", CAT, DOG))
-    )
+@pytest.mark.parametrize("spelling", ["cat", "Cat"])
+def test_a_fix_follows_a_class_that_is_renamed_later(source, spelling):
+    fixes = fixes_for(source, ("val/4.png", CAT._replace(name=spelling), DOG))
+    result = audit(source, classes={"cat": "lynx"}, fixes=fixes)
     assert contents(result)["val", "4.png"] == [DOG[:2]]
 
 
@@ -80,7 +81,8 @@ def test_dropping_an_image_moves_no_other(tmp_path):
 def test_the_file_keeps_any_name_and_takes_hand_written_lines(tmp_path):
     odd = Label('no: "=1+1" #é', (0.5, 1.0, 2.0, 3.0))
     fixes = [Fix("a, b: [c].jpg", "000012e45678", odd, DOG), Fix("null", "123456789012")]
-    edit_fixes(path := tmp_path / "fixes.yaml", fixes)
+    path = tmp_path / "fixes.yaml"
+    edit_fixes(path, fixes)
     assert read_fixes(path) == fixes
     path.write_text(path.read_text() + "\r\n  - image: b.jpg\r\n    now: [dog, 1, 2, 30, 40]\r\n")
     assert read_fixes(path) == [*fixes, Fix("b.jpg", now=DOG)]
@@ -89,8 +91,11 @@ def test_the_file_keeps_any_name_and_takes_hand_written_lines(tmp_path):
 @pytest.mark.parametrize("entries", ["", " []", "\n- image: b.jpg  # blurred\n  drop: true"])
 def test_an_edit_of_the_file_keeps_what_its_owner_wrote(tmp_path, entries):
     path = write(tmp_path / "fixes.yaml", f"# Mine\nyoloforge_fixes: 1\nfixes:{entries}\n")
-    before, first, second = read_fixes(path), Fix("1.jpg", now=CAT), Fix("2.jpg", was=DOG)
-    edit_fixes(path, [first, second]), edit_fixes(path, [], [first])
+    before = read_fixes(path)
+    first = Fix("1.jpg", now=CAT)
+    second = Fix("2.jpg", was=DOG)
+    edit_fixes(path, [first, second])
+    edit_fixes(path, [], [first])
     assert read_fixes(path) == [*before, second]
     text = path.read_text()
     assert text.startswith("# Mine") and text.endswith(f"\n  - {second.line()}\n")
@@ -122,8 +127,10 @@ def test_a_mistake_in_the_file_names_the_cause(tmp_path, text, cause):
 
 @pytest.mark.parametrize("label_format", ["coco", "yolo"])
 def test_exported_labels_read_back_as_they_were_ingested(tmp_path, label_format):
-    write_voc(source := tmp_path / "source", random_images(0))
-    wanted, dataset = contents(audit(source)), ingest(source, tmp_path / "dataset")
+    source = tmp_path / "source"
+    write_voc(source, random_images(0))
+    wanted = contents(audit(source))
+    dataset = ingest(source, tmp_path / "dataset")
     shutil.rmtree(source)
     export_dataset([Split(dataset, name) for name in SPLITS], label_format, tmp_path / "out")
     result = audit(tmp_path / "out")

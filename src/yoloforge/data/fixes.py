@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,16 +28,18 @@ fixes:
 
 
 class Fix(NamedTuple):
-    """With neither label, it drops the image."""
+    """One correction to an image: a label removed, added or replaced, or the image dropped."""
 
     image: str
     sha256: str | None = None
-    """Its first digits, by which a renamed image is found and a replaced one noticed."""
+    """The first digits of the image's hash, which find it if renamed and show if it is replaced."""
     was: Label | None = None
+    """The label to remove."""
     now: Label | None = None
+    """The label to add. With neither label, the image is dropped."""
 
     def line(self) -> str:
-        """As YAML, whose strings and lists JSON's are too."""
+        """Return the fix as one line of YAML, whose strings and lists are written as JSON's."""
         labels = {"was": self.was, "now": self.now}
         change: dict[str, object] = {key: [x.name, *x.box] for key, x in labels.items() if x}
         values = {"image": self.image, **(change or {"drop": True})}
@@ -47,14 +49,17 @@ class Fix(NamedTuple):
 
 
 def same_label(first: Label, second: Label) -> bool:
+    """Return whether two labels have one class and, to a pixel, one box."""
     return first.name == second.name and gap_px(first, second) <= _SAME_PX
 
 
 def gap_px(first: Label, second: Label) -> float:
+    """Return the greatest distance between matching sides of two boxes."""
     return max(abs(a - b) for a, b in zip(first.box, second.box, strict=True))
 
 
 def read_fixes(path: Path) -> list[Fix]:
+    """Return the fixes in a file, in order. A missing file has none."""
     if not path.exists():
         return []
     match read_yaml(path):
@@ -62,14 +67,15 @@ def read_fixes(path: Path) -> list[Fix]:
             raise DatasetError(f"{path}: format {version} is too new; upgrade yoloforge")
         case {"yoloforge_fixes": int(), "fixes": list() | None as entries}:
             return [
-                _fix(entry, f"{path}: fix number {n}") for n, entry in enumerate(entries or [], 1)
+                _parse_fix(entry, f"{path}: fix number {n}")
+                for n, entry in enumerate(entries or [], 1)
             ]
         case None:
             return []
     raise DatasetError(f"{path}: should hold `yoloforge_fixes: {FORMAT}` and a list of `fixes`")
 
 
-def _fix(entry: Any, place: str) -> Fix:
+def _parse_fix(entry: Any, place: str) -> Fix:
     def label(key: str) -> Label | None:
         match entry.get(key):
             case None:
@@ -104,9 +110,10 @@ def _fix(entry: Any, place: str) -> Fix:
 
 
 def edit_fixes(path: Path, added: Sequence[Fix], removed: Collection[Fix] = ()) -> None:
-    """The rest of the file stays as its owner wrote it."""
+    """Add and remove fixes, keeping the rest of the file as its owner wrote it."""
     yaml = YAML()
-    yaml.preserve_quotes, yaml.width = True, 1 << 20
+    yaml.preserve_quotes = True
+    yaml.width = 1 << 20
     yaml.indent(sequence=4, offset=2)
     written = read_fixes(path)
     content = path.read_bytes() if path.exists() else b""
@@ -120,27 +127,31 @@ def edit_fixes(path: Path, added: Sequence[Fix], removed: Collection[Fix] = ()) 
         yaml.dump(document, draft)
 
 
-def apply_fixes(
-    fixes: Sequence[Fix], splits: Splits, renamed: Mapping[str, str | None], dataset: Dataset
-) -> Counter[str]:
-    """Gives how many changed each split. They come after the splits are made, so move no image."""
+def apply_fixes(fixes: Sequence[Fix], splits: Splits, dataset: Dataset) -> Counter[str]:
+    """Apply the fixes in order, and return how many changed each split.
+
+    The splits are already made, so a fix moves no image.
+    """
     split_of = {image.file: name for name, images in splits.items() for image in images}
-    by_name, by_hash = {}, defaultdict(list)
+    by_name = {}
+    by_hash = defaultdict(list)
     for image in (image for images in splits.values() for image in images):
         by_name[image.file] = image
         by_hash[image.sha256[:HASH_DIGITS]].append(image)
     known = {label.name for image in by_name.values() for label in image.labels}
     known.update(dataset.classes)
-    spelt = {loosely(name): name for name in sorted(known)}
+    spelt = {loosely(old): new for old, new in dataset.changes.items()}
+    spelt |= {loosely(name): name for name in sorted(known)}
 
     def current(label: Label | None) -> Label | None:
-        """Its class may have been renamed since, or typed in another letter case."""
+        """Return the label under its class's present name and spelling, or None if left out."""
         if label is None or label.name in known:
             return label
-        name = renamed.get(label.name, spelt.get(loosely(label.name), label.name))
+        name = dataset.changes.get(label.name, spelt.get(loosely(label.name), label.name))
         return label._replace(name=name) if name else None
 
-    dropped, applied = set(), Counter[str]()
+    dropped = set()
+    applied = Counter[str]()
     for fix in fixes:
         named = by_name.get(fix.image)
         same_bytes = by_hash[fix.sha256] if fix.sha256 else [named] if named else []
@@ -152,7 +163,7 @@ def apply_fixes(
             dataset.note("dropped_image", found.file, "dropped by fixes.yaml; left out")
             why = None
         else:
-            why = _change(found, current(fix.was), current(fix.now), dataset)
+            why = _change_label(found, current(fix.was), current(fix.now), dataset)
         if why:
             dataset.note("stale_fix", fix.image, f"a fix no longer matches, as {why}; not applied")
         elif found:
@@ -162,8 +173,10 @@ def apply_fixes(
     return applied
 
 
-def _change(image: Checked, was: Label | None, now: Label | None, dataset: Dataset) -> str | None:
-    """Or says why it cannot."""
+def _change_label(
+    image: Checked, was: Label | None, now: Label | None, dataset: Dataset
+) -> str | None:
+    """Replace `was` by `now` in the image. Return why that cannot be done, or None."""
     labels = list(image.labels)
     if now:
         x1, y1, x2, y2 = (min(max(v, 0.0), s) for v, s in zip(now.box, image.size * 2, strict=True))
@@ -171,9 +184,11 @@ def _change(image: Checked, was: Label | None, now: Label | None, dataset: Datas
             return f"{now} has no area in the image"
         now = now._replace(box=(x1, y1, x2, y2))
     if was:
-        if not (alike := [label for label in labels if same_label(label, was)]):
+        alike = [label for label in labels if same_label(label, was)]
+        if not alike:
             return f"{was} is not there"
-        position = labels.index(old := min(alike, key=lambda label: gap_px(label, was)))
+        old = min(alike, key=lambda label: gap_px(label, was))
+        position = labels.index(old)
         labels[position : position + 1] = [now._replace(crowd=old.crowd)] if now else []
         message = f"{old} is now {now}" if now else f"{old} is removed"
     elif not now:

@@ -1,4 +1,4 @@
-"""Decoding images: one way, for training and for prediction."""
+"""Image decoding, done in one way for training and for prediction."""
 
 import io
 import struct
@@ -28,6 +28,7 @@ class UnreadableImageError(DatasetError):
 
 @contextmanager
 def _opened(encoded: bytes) -> Iterator[Image.Image]:
+    """Open an encoded image, and raise `UnreadableImageError` if the block cannot decode it."""
     try:
         yield Image.open(io.BytesIO(encoded), formats=_FORMATS)
     except UnidentifiedImageError:
@@ -39,24 +40,25 @@ def _opened(encoded: bytes) -> Iterator[Image.Image]:
         raise UnreadableImageError(f"corrupt image ({error})") from None
 
 
-def glance(encoded: bytes, side: int) -> tuple[tuple[int, int], int, Image.Image]:
-    """Its size as displayed, its EXIF orientation, and the image, for which `side` px will do.
+def probe(encoded: bytes, side: int) -> tuple[tuple[int, int], int, Image.Image]:
+    """Return an image's size as displayed, its EXIF orientation, and a coarse decoding of it.
 
-    The whole file is still read, so an image that passes this also decodes.
+    A JPEG is decoded at only `side` px. The whole file is still read, so an image that passes this
+    also decodes.
     """
     with _opened(encoded) as image:
         tag = image.getexif().get(ExifTags.Base.Orientation, 1)
         orientation = tag if tag in range(1, 9) else 1
-        is_turned = orientation > 4 and image.format != "TIFF"  # whose size Pillow has swapped
-        size = image.size[::-1] if is_turned else image.size
-        if drafted := image.draft("L", (side, side)):  # whose last row and column are partial
+        swaps_sides = orientation > 4 and image.format != "TIFF"  # Pillow swaps a TIFF's itself
+        size = image.size[::-1] if swaps_sides else image.size
+        if drafted := image.draft("L", (side, side)):  # a draft's last row and column are partial
             image = image.resize((side, side), Image.Resampling.BILINEAR, drafted[1])
         return size, orientation, upright_rgb(image)
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """The image as displayed: rotated by its EXIF tag, in 8-bit RGB."""
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or it would be copied for nothing
+    """Return the image as displayed: rotated by its EXIF tag, in 8-bit RGB."""
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # `exif_transpose` always copies
         image = ImageOps.exif_transpose(image)
     image.load()
     if image.mode.startswith(("I", "F")):  # Pillow would clip deep values, not scale them
@@ -70,11 +72,13 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 
 
 def decode(encoded: bytes) -> Image.Image:
+    """Decode an image file's bytes, as displayed and in RGB."""
     with _opened(encoded) as image:
         return upright_rgb(image)
 
 
 def read_image(path: Path) -> Image.Image:
+    """Read an image file, as displayed and in RGB."""
     try:
         return decode(path.read_bytes())
     except UnreadableImageError as error:

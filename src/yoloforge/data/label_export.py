@@ -1,4 +1,4 @@
-"""An ingested dataset, mended and fixed, as a COCO or YOLO folder for other tools."""
+"""Exports an ingested dataset, with its repairs and fixes, as a COCO or YOLO folder."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,11 +15,12 @@ LabelFormat = Literal["coco", "yolo"]
 
 
 def export_dataset(splits: list[Split], label_format: LabelFormat, folder: Path) -> None:
-    """Both have their images in images/<split>/."""
+    """Write the splits' labels in this format, and their images in images/<split>/."""
     classes = list({name: None for split in splits for name in split.class_ids})
     for split in splits:
-        names = _names(split)
-        (images := folder / "images" / split.name).mkdir(parents=True)
+        names = _file_names(split)
+        images = folder / "images" / split.name
+        images.mkdir(parents=True)
         for index, name in console.track(enumerate(names), f"Writing {split.name}", len(names)):
             (images / name).write_bytes(split.encoded(index))
         if label_format == "coco":
@@ -33,6 +34,7 @@ def export_dataset(splits: list[Split], label_format: LabelFormat, folder: Path)
 def write_yolo_yaml(
     folder: Path, splits: Mapping[str, str], classes: Sequence[str], note: str = ""
 ) -> None:
+    """Write data.yaml, with each split's image folder and the class names."""
     lines = [f"# {note}"] if note else []
     lines += [*(f"{split}: {images}" for split, images in splits.items()), "names:"]
     lines += [f"  {n}: {json.dumps(name, ensure_ascii=False)}" for n, name in enumerate(classes)]
@@ -40,14 +42,17 @@ def write_yolo_yaml(
 
 
 def yolo_row(class_number: int, box: Box, size: Size) -> str:
-    (x1, y1, x2, y2), (width, height) = box, size
+    """Return a box as a line of a YOLO label file: class, centre and size, in fractions."""
+    x1, y1, x2, y2 = box
+    width, height = size
     shares = (x1 + x2) / 2 / width, (y1 + y2) / 2 / height, (x2 - x1) / width, (y2 - y1) / height
     return f"{class_number} {' '.join(f'{share:.8f}' for share in shares)}\n"
 
 
-def _names(split: Split) -> list[str]:
-    """Without their folders, and with a number where two would share a label file."""
-    names, paths = Names(), (PurePosixPath(image["file_name"]) for image in split.images)
+def _file_names(split: Split) -> list[str]:
+    """Return the images' names without folders, numbered where two would share a label file."""
+    names = Names()
+    paths = (PurePosixPath(image["file_name"]) for image in split.images)
     return [
         names.unique(path.stem) + (".png" if path.suffix.lower() == ".json" else path.suffix)
         for path in paths
@@ -63,7 +68,7 @@ def _write_coco(split: Split, names: list[str], path: Path) -> None:
 
 
 def _write_yolo(split: Split, names: list[str], classes: list[str], folder: Path) -> None:
-    """YOLO has no crowd regions, so they are left out."""
+    """Write a label file for each image, without crowd regions, which YOLO lacks."""
     folder.mkdir(parents=True)
     number = {name: position for position, name in enumerate(classes)}
     for index, name in enumerate(names):

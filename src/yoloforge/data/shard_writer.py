@@ -17,7 +17,7 @@ _SHARD_BYTES = 2**28
 
 
 def coco_labels(audit: Audit, split: str) -> Coco:
-    """Nothing in the result depends on another split's boxes."""
+    """Return one split's labels as a COCO document, which depends on no other split's boxes."""
     classes = audit.classes | (audit.test_only_classes if split == "test" else {})
     images = audit.splits[split]
     ids = [image.id for image in images]
@@ -54,29 +54,35 @@ def coco_labels(audit: Audit, split: str) -> Coco:
 
 
 def write_dataset(audit: Audit, folder: Path) -> None:
-    """The labels are written while other cores copy the images."""
+    """Write each split's COCO file and shards.
+
+    The labels are written while other cores copy the images.
+    """
     shards: dict[Path, list[tuple[str, Read, str]]] = {}
-    places = {split: list(_places(images)) for split, images in audit.splits.items()}
+    locations = {split: list(_shard_locations(images)) for split, images in audit.splits.items()}
     for split, images in audit.splits.items():
         shards[shard_path(folder / split, 0)] = []  # DVC does not keep an empty folder
-        for image, place in zip(images, places[split], strict=True):
-            contents = shards.setdefault(shard_path(folder / split, place["shard"]), [])
+        for image, location in zip(images, locations[split], strict=True):
+            contents = shards.setdefault(shard_path(folder / split, location["shard"]), [])
             contents.append((image.file, image.read, image.sha256))
     count = sum(map(len, shards.values()))
     written = on_all_cores(_write_shard, list(shards.items()), "Writing shards", count)
     for split in audit.splits:
         coco = coco_labels(audit, split)
-        for entry, place in zip(coco["images"], places[split], strict=True):
-            entry |= place
+        for entry, location in zip(coco["images"], locations[split], strict=True):
+            entry |= location
         write_json(folder / f"{split}.json", coco, indent=None)
     list(written)
 
 
-def _places(images: list[Checked]) -> Iterator[dict[str, int]]:
-    shard = offset = 0
+def _shard_locations(images: list[Checked]) -> Iterator[dict[str, int]]:
+    """Yield each image's shard, offset and length."""
+    shard = 0
+    offset = 0
     for image in images:
         if offset and offset + image.length > _SHARD_BYTES:
-            shard, offset = shard + 1, 0
+            shard += 1
+            offset = 0
         yield {"shard": shard, "offset": offset, "length": image.length}
         offset += image.length
 
@@ -86,6 +92,7 @@ def _write_shard(shard: tuple[Path, list[tuple[str, Read, str]]]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         for name, read, sha256 in contents:
-            if hashlib.sha256(encoded := read()).hexdigest() != sha256:
+            encoded = read()
+            if hashlib.sha256(encoded).hexdigest() != sha256:
                 raise DatasetError(f"{name}: changed while it was being read; run again")
             file.write(encoded)

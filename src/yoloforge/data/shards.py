@@ -13,6 +13,7 @@ from PIL import Image
 
 from yoloforge.data.images import decode
 from yoloforge.data.records import Label, Read
+from yoloforge.errors import DatasetError
 from yoloforge.structures.box_formats import from_xywh
 from yoloforge.utils.files import file_digest, read_json
 
@@ -32,16 +33,24 @@ def _read(shard: Path, offset: int, length: int) -> bytes:
 
 
 class Split:
-    """Reads one split. Images are known by their position in it."""
+    """One split of an ingested dataset. An image is known by its index in it."""
 
     def __init__(self, dataset: Path, name: str) -> None:
         self.name = name
-        self._shards, self._labels_file = dataset / name, dataset / f"{name}.json"
+        self._shards = dataset / name
+        self._labels_file = dataset / f"{name}.json"
 
     @cached_property
     def coco(self) -> Coco:
-        """Parsed on first use, since `digest` does without it."""
-        return read_json(self._labels_file)
+        """The split's COCO document. It is parsed on first use, since `digest` does without it."""
+        document = read_json(self._labels_file)
+        version = document.get("info", {}).get("yoloforge_format", FORMAT)
+        if version > FORMAT:
+            raise DatasetError(
+                f"{self._labels_file}: has format {version}, and this reads {FORMAT}; "
+                "upgrade yoloforge"
+            )
+        return document
 
     @property
     def images(self) -> list[dict[str, Any]]:
@@ -56,33 +65,36 @@ class Split:
 
     @cached_property
     def digest(self) -> str:
-        """Covers the pixels as well as the labels, since each image's hash is in the file."""
+        """A hash of the labels and the pixels, since each image's own hash is in the COCO file."""
         return file_digest(self._labels_file)
 
     @cached_property
     def labels(self) -> list[list[Label]]:
+        """Each image's labels."""
         names = {number: name for name, number in self.class_ids.items()}
         by_image = defaultdict(list)
         for entry in self.coco["annotations"]:
-            name, crowd = names[entry["category_id"]], bool(entry["iscrowd"])
-            by_image[entry["image_id"]].append(Label(name, from_xywh(entry["bbox"]), crowd))
+            name = names[entry["category_id"]]
+            label = Label(name, from_xywh(entry["bbox"]), bool(entry["iscrowd"]))
+            by_image[entry["image_id"]].append(label)
         return [by_image[image["id"]] for image in self.images]
 
     @cached_property
     def has_objects(self) -> bool:
-        """Without any, a split has no AP."""
+        """Whether any box is not a crowd region. A split with none has no AP."""
         return any(not entry["iscrowd"] for entry in self.coco["annotations"])
 
     def spread(self, most: int) -> list[int]:
-        """The positions of all its images, or of so many from all over it."""
+        """Return the indices of at most this many images, evenly spaced over the split."""
         count = min(most, len(self))
         return [number * len(self) // count for number in range(count)]
 
     def some_images(self, most: int) -> Iterator[Image.Image]:
+        """Yield at most this many decoded images, evenly spaced over the split."""
         return map(self.image, self.spread(most))
 
     def part(self, indices: Sequence[int]) -> Coco:
-        """The labels of these images alone."""
+        """Return a COCO document of these images alone."""
         images = [self.images[index] for index in indices]
         ids = {image["id"] for image in images}
         annotations = [entry for entry in self.coco["annotations"] if entry["image_id"] in ids]
@@ -92,6 +104,7 @@ class Split:
         return self.images[index]["width"], self.images[index]["height"]
 
     def reader(self, index: int) -> Read:
+        """Return a function that reads an image's bytes, and can be sent to another process."""
         entry = self.images[index]
         return partial(
             _read, shard_path(self._shards, entry["shard"]), entry["offset"], entry["length"]

@@ -19,7 +19,7 @@ from yoloforge.utils import parallel
 
 
 def one_image(folder, declared, boxes, stored=(200, 100), orientation=1):
-    """The same image in each split, with a white patch at (10, 20, 50, 60) as stored."""
+    """Write the same image in each split, with a white patch at (10, 20, 50, 60) as stored."""
     exif = Image.Exif()
     exif[0x0112] = orientation
     for split in ("train", "val", "test"):
@@ -45,7 +45,7 @@ def bright_box(image):
 @pytest.mark.parametrize(
     ("declared", "box"), [((200, 100), (10, 20, 50, 60)), ((100, 200), (40, 10, 80, 50))]
 )
-def test_case_1_exif_rotation(tmp_path, declared, box):
+def test_boxes_fit_an_exif_rotated_image_whichever_way_up_it_was_labelled(tmp_path, declared, box):
     source = one_image(tmp_path / "source", declared, [box], orientation=6)
     assert train_image(audit(source))[:2] == ((100, 200), [(40, 10, 80, 50)])
     split = Split(ingest(source, tmp_path / "dataset"), "train")
@@ -65,7 +65,7 @@ def test_rotated_boxes_agree_with_pillow(tmp_path, orientation):
 
 
 @pytest.mark.parametrize(("stored", "orientation"), [((100, 100), 6), ((200, 100), 3)])
-def test_case_1_a_rotation_that_the_size_cannot_settle_is_reported(tmp_path, stored, orientation):
+def test_a_rotation_that_the_size_cannot_settle_is_reported(tmp_path, stored, orientation):
     one_image(tmp_path, stored, [(10, 20, 50, 60)], stored, orientation)
     assert train_image(audit(tmp_path))[1:] == ([(10, 20, 50, 60)], ["ambiguous_rotation"])
 
@@ -77,7 +77,7 @@ def test_boxes_follow_an_image_that_was_resized(tmp_path):
         audit(one_image(tmp_path, (300, 300), [(20, 40, 100, 120)]))
 
 
-def test_case_9_harmless_box_faults_are_mended_and_counted(tmp_path):
+def test_harmless_box_faults_are_repaired_and_counted(tmp_path):
     boxes = [
         (1, 2, 9, 9),
         (1, 2, 9, 9),
@@ -123,7 +123,8 @@ def test_a_box_fault_that_is_the_rule_is_a_misreading(tmp_path, x2, cause):
     ],
 )
 def test_every_kind_of_image_is_read_as_it_is_displayed(tmp_path, mode, suffix):
-    exif, turned = Image.Exif(), suffix != ".bmp"
+    has_exif = suffix != ".bmp"
+    exif = Image.Exif()
     exif[0x0112] = 6
     stored = Image.new("L", (200, 100))
     stored.paste(255, (10, 20, 50, 60))
@@ -132,16 +133,19 @@ def test_every_kind_of_image_is_read_as_it_is_displayed(tmp_path, mode, suffix):
             (np.asarray(stored, "u2") * 200).astype(">u2" if "B" in mode else "<u2")
         )
     stored.convert(mode).save(tmp_path / f"a{suffix}", exif=exif)
-    images, boxes = [(1, f"a{suffix}", (200, 100))], [(1, 1, (10, 20, 40, 40), 0)]
+    images = [(1, f"a{suffix}", (200, 100))]
+    boxes = [(1, 1, (10, 20, 40, 40), 0)]
     source = write(tmp_path / "a.json", coco_document(images, boxes, {1: "patch"}))
     split = Split(ingest(source, tmp_path / "dataset"), "train")
-    image, wanted = split.image(0), (40, 10, 80, 50) if turned else (10, 20, 50, 60)
+    image = split.image(0)
+    wanted = (40, 10, 80, 50) if has_exif else (10, 20, 50, 60)
     assert (image.mode, image.size) == ("RGB", split.size(0))
     assert bright_box(image) == wanted == split.labels[0][0].box
 
 
 def test_what_is_transparent_shows_as_grey():
-    encoded, pixels = io.BytesIO(), [[(0, 0, 0, 0), (0, 0, 0, 255), (255, 255, 255, 0)]]
+    encoded = io.BytesIO()
+    pixels = [[(0, 0, 0, 0), (0, 0, 0, 255), (255, 255, 255, 0)]]
     Image.fromarray(np.array(pixels, np.uint8)).save(encoded, "PNG")
     assert np.asarray(decode(encoded.getvalue()))[0, :, 0].tolist() == [114, 0, 114]
 
@@ -156,9 +160,8 @@ def test_a_corrupt_image_is_named_and_left_out(tmp_path, suffix, keep):
     result = audit(tmp_path)
     (finding,) = result.findings
     assert (finding.kind, finding.file) == ("unreadable_image", f"images/train/train1{suffix}")
-    assert ("corrupt" if keep else "not an image") in finding.message and len(
-        result.splits["train"]
-    ) == 3
+    assert ("corrupt" if keep else "not an image") in finding.message
+    assert len(result.splits["train"]) == 3
 
 
 @pytest.mark.parametrize(
@@ -172,7 +175,8 @@ def test_deep_images_are_scaled_not_clipped(kind, white):
 
 @pytest.mark.parametrize("size", [(1280, 720), (333, 500), (17, 900), (1, 3000), (20, 10)])
 def test_letterboxing_maps_boxes_there_and_back(size):
-    frame, whole = Window.square(size, 96), np.array([[0, 0, *size]], np.float32)
+    frame = Window.square(size, 96)
+    whole = np.array([[0, 0, *size]], np.float32)
     assert (
         bright_box(Image.fromarray(frame.pixels(Image.new("RGB", size, "white")))) == frame.window
     )
@@ -199,7 +203,7 @@ def test_a_given_split_is_kept_and_the_missing_one_comes_from_train(tmp_path):
         ("interval", None),
     ],
 )
-def test_split_names(name, split):
+def test_a_split_is_recognised_by_its_name(name, split):
     assert split_named(name) == split
 
 
@@ -229,5 +233,12 @@ def test_no_edit_of_a_test_label_changes_train_or_val(tmp_path):
         dataset = ingest(source, tmp_path / test_class)
         return [Split(dataset, split).digest for split in ("train", "val", "test")]
 
-    before, after = ingested("dog"), ingested("ant")
+    before = ingested("dog")
+    after = ingested("ant")
     assert before[:2] == after[:2] and before[2] != after[2]
+
+
+def test_a_split_in_a_newer_format_is_refused(tmp_path):
+    write(tmp_path / "train.json", {"info": {"yoloforge_format": 2}})
+    with pytest.raises(DatasetError, match=r"train\.json: has format 2.*upgrade yoloforge"):
+        len(Split(tmp_path, "train"))

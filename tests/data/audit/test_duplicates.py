@@ -13,9 +13,9 @@ from writers import add_image, counts, found, kinds, scene, splits_of
 
 from yoloforge.data import images as decoding
 from yoloforge.data.audit.ann_index import AnnIndex
-from yoloforge.data.audit.perceptual_hash import NEAR
+from yoloforge.data.audit.perceptual_hash import NEAR_COSINE
 from yoloforge.data.shard_writer import coco_labels
-from yoloforge.data.splits import MADE_SHARES, dealt
+from yoloforge.data.splits import MADE_SHARES, assign_splits
 from yoloforge.errors import DatasetError
 
 
@@ -34,7 +34,7 @@ def pairs(result, kind):
     return {(finding.file, finding.other) for finding in found(result, kind)}
 
 
-def test_case_7_no_copy_of_a_held_out_image_stays_in_train(given):
+def test_no_duplicate_of_a_held_out_image_stays_in_train(given):
     add_image(given, "val/renamed.png", scene(0))
     add_image(given, "val/encoded.jpg", scene(1), quality=70)
     add_image(
@@ -52,7 +52,7 @@ def test_case_7_no_copy_of_a_held_out_image_stays_in_train(given):
     assert [f.file for f in result.findings if "different labels" in f.message] == ["train/2.png"]
 
 
-def test_near_copies_in_given_splits_stay_and_are_marked(given):
+def test_near_duplicates_in_given_splits_stay_and_are_marked(given):
     moved = scene(2)
     ImageDraw.Draw(moved).rectangle((80, 60, 85, 65), "white")
     add_image(given, "val/shifted.png", shifted(scene(0)))
@@ -76,7 +76,7 @@ def test_one_backdrop_with_other_objects_is_no_leak(given):
     assert kinds(audit(given)) == []
 
 
-def test_repeats_within_a_split(given):
+def test_a_duplicate_within_a_split_is_dropped_only_if_its_labels_agree(given):
     add_image(given, "train/again.png", scene(0))
     add_image(given, "train/other.png", scene(1), "1 0.5 0.5 0.4 0.4")
     add_image(given, "train/shifted.png", shifted(scene(2)))
@@ -89,7 +89,7 @@ def test_repeats_within_a_split(given):
     assert counts(result)[0] == (6, 6)
 
 
-def test_a_val_folder_that_is_a_copy_of_train_is_made_anew(tmp_path):
+def test_a_val_folder_that_duplicates_train_is_made_anew(tmp_path):
     for seed in range(20):
         add_image(tmp_path, f"train/{seed}.png", scene(seed))
     shutil.copytree(tmp_path / "train", tmp_path / "val")
@@ -109,7 +109,7 @@ def splits_by_clip(result):
     return {(file.partition("_")[0], split) for file, split in splits_of(result).items()}
 
 
-def test_case_8_each_clip_falls_in_one_split(tmp_path):
+def test_each_group_falls_in_one_split(tmp_path):
     clips(tmp_path, 5, 20, lambda clip, index: scene([clip, index]))
     assert len(splits_by_clip(audit(tmp_path))) > 5
     result = audit(tmp_path, group=r"^(clip\d+)_")
@@ -161,11 +161,11 @@ def test_any_three_groups_or_more_fill_every_split(seed):
     rng = np.random.default_rng(seed)
     lengths = rng.geometric(0.05, rng.integers(3, 40)).tolist()
     sizes = {hashlib.sha256(f"{seed} {n}".encode()).hexdigest(): s for n, s in enumerate(lengths)}
-    splits = dealt(sizes, ["val", "test"])
+    splits = assign_splits(sizes, ["val", "test"])
     assert set(splits.values()) == {"train", "val", "test"}
     for name, share in MADE_SHARES.items():
-        own = [sizes[key] for key in splits if splits[key] == name]
-        assert len(own) == 1 or sum(own) <= 2 * share * sum(lengths)
+        unit_sizes = [sizes[key] for key in splits if splits[key] == name]
+        assert len(unit_sizes) == 1 or sum(unit_sizes) <= 2 * share * sum(lengths)
 
 
 @pytest.mark.parametrize("count", [300, 3000])
@@ -181,19 +181,21 @@ def test_the_search_agrees_with_comparing_every_pair(count):
     units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
     cosines = units @ units.T - 2 * np.eye(count)
 
-    neighbours = AnnIndex([row.tobytes() for row in vectors])
-    assert neighbours.scenes.tolist() == connected_components(cosines >= NEAR)[1].tolist()
-    assert max(Counter(neighbours.scenes.tolist()).values()) == 200
+    ann_index = AnnIndex([row.tobytes() for row in vectors])
+    assert ann_index.scenes.tolist() == connected_components(cosines >= NEAR_COSINE)[1].tolist()
+    assert max(Counter(ann_index.scenes.tolist()).values()) == 200
     best = cosines[::2, 1::2].max(1)
-    nearest = neighbours.nearest(range(0, count, 2), range(1, count, 2))
+    nearest = ann_index.nearest(range(0, count, 2), range(1, count, 2))
     assert {i: cosine for i, (_, cosine) in nearest.items()} == pytest.approx(
-        {2 * int(i): best[i] for i in np.flatnonzero(best >= NEAR)}, abs=1e-5
+        {2 * int(i): best[i] for i in np.flatnonzero(best >= NEAR_COSINE)}, abs=1e-5
     )
 
 
 def test_only_new_images_are_decoded_again(given, tmp_path_factory, monkeypatch):
     add_image(given, "val/encoded.jpg", scene(1))
-    cache, opened, original = tmp_path_factory.mktemp("cache"), [], decoding._opened
+    cache = tmp_path_factory.mktemp("cache")
+    opened = []
+    original = decoding._opened
     audit(given, cache=cache)
     write(given / "train/0.txt", "1 0.5 0.5 0.2 0.2")
     scene(99).save(given / "train/2.png")

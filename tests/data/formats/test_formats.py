@@ -33,7 +33,7 @@ from yoloforge.evaluation.coco_scores import score
         ("formats/chess_coco", [(4, 59), (2, 13), (2, 15)], [0, 0, 0]),
     ],
 )
-def test_real_datasets(name, wanted, removed):
+def test_real_datasets_have_their_published_counts(name, wanted, removed):
     result = audit(shared(f"datasets/{name}"))
     assert counts(result) == [(i, b - n) for (i, b), n in zip(wanted, removed, strict=True)]
     assert len([f for f in result.findings if re.search("removed|left out", f.message)]) == sum(
@@ -47,7 +47,7 @@ def test_bccd_has_one_field_of_view_in_train_and_in_val():
     assert (leak.file, leak.other) == tuple(f"JPEGImages/BloodImage_000{n}.jpg" for n in (37, 38))
 
 
-def test_real_polygons_and_a_real_table():
+def test_real_polygons_and_a_real_table_are_read_whole():
     (train, val, test) = counts(audit(shared("datasets/formats/pothole_polygons")))
     assert val == (4, 17) and np.add(train, test).tolist() == [6, 9]
     table = audit(shared("datasets/formats/bccd_csv"))
@@ -73,7 +73,7 @@ def test_one_set_of_labels_reads_alike_in_six_formats():
         audit(root)  # only VOC marks the difficult boxes
 
 
-def test_cases_2_and_3_source_ids_are_kept(tmp_path):
+def test_the_sources_image_and_category_ids_are_kept(tmp_path):
     files = {40: "001.jpg", 3: "1.png", 12: "a/x.jpg", 9: "b/x.jpg"}
     classes = {0: "cat", 7: "dog", 90: "eel"}
     for split, order in zip(SPLITS, ([0, 7, 90], [90, 0, 7], [7, 90, 0]), strict=True):
@@ -132,7 +132,7 @@ def yolo(tmp_path):
         lambda text: "class x_center y_center width height\n" + text,
     ],
 )
-def test_yolo_rows_as_people_save_them(yolo, resave):
+def test_yolo_rows_are_read_however_people_save_them(yolo, resave):
     clean = contents(audit(yolo))
     for path in yolo.glob("labels/*/*.txt"):
         path.write_text(resave(path.read_text()), "utf-8")
@@ -158,7 +158,7 @@ def test_a_bad_label_row_names_its_file_line_and_cause(yolo, row, cause):
         audit(yolo)
 
 
-def test_case_6_empty_and_missing_label_files_are_counted_apart(yolo):
+def test_empty_and_missing_label_files_are_counted_apart(yolo):
     write(yolo / "labels/train/train0.txt", "")
     (yolo / "labels/train/train1.txt").unlink()
     (yolo / "images/val/val0.png").unlink()
@@ -232,7 +232,8 @@ def test_lists_of_images_give_the_splits(tmp_path):
     ],
 )
 def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, file, text, cause):
-    picture(tmp_path / "a.png"), write(tmp_path / file, text)
+    picture(tmp_path / "a.png")
+    write(tmp_path / file, text)
     with pytest.raises(DatasetError, match=cause):
         audit(tmp_path)
 
@@ -255,7 +256,8 @@ def test_a_label_file_may_be_named_like_a_licence(yolo):
     for kind, suffix in (("images", "png"), ("labels", "txt")):
         folder = yolo / kind / "train"
         (folder / f"train0.{suffix}").rename(folder / f"license_plate.{suffix}")
-    write(yolo / "LICENSE.txt", "Version 2.0"), write(yolo / "other.yaml", "a: !odd [")
+    write(yolo / "LICENSE.txt", "Version 2.0")
+    write(yolo / "other.yaml", "a: !odd [")
     result = audit(yolo)
     assert counts(result)[0] == (3, 6) and kinds(result) == []
 
@@ -337,12 +339,11 @@ def test_an_accent_typed_in_two_ways_is_one_class(tmp_path):
 
 
 def test_a_project_in_the_datasets_folder_is_not_data(yolo):
-    source, clean = write(yolo / "data.yaml", "names: [red, green]"), contents(audit(yolo))
-    (
-        write(yolo / "dvc.yaml", ""),
-        write(yolo / "params.yaml", ""),
-        picture(yolo / "reports/batch.jpg"),
-    )
+    source = write(yolo / "data.yaml", "names: [red, green]")
+    clean = contents(audit(yolo))
+    write(yolo / "dvc.yaml", "")
+    write(yolo / "params.yaml", "")
+    picture(yolo / "reports/batch.jpg")
     assert contents(audit(source)) == clean
 
 
@@ -355,7 +356,7 @@ def test_a_split_with_no_boxes_is_reported(yolo):
 @pytest.mark.parametrize(
     "text", ["Classes\n\nred\ngreen\n", "0 red\n1 green", "1: green\n0: red", '"red";\n"green";']
 )
-def test_lists_of_names_as_people_write_them(yolo, text):
+def test_lists_of_names_are_read_however_people_write_them(yolo, text):
     write(yolo / "classes.txt", text)
     assert audit(yolo).classes == {"red": 0, "green": 1}
 
@@ -375,7 +376,8 @@ def test_every_kind_of_fault_is_listed_however_many_another_has(yolo):
 
 def test_folders_of_masks_or_unlabelled_images_are_not_background(yolo):
     clean = contents(audit(yolo))
-    picture(yolo / "masks/train/train0.png", seed=1), picture(yolo / "to do/new.png")
+    picture(yolo / "masks/train/train0.png", seed=1)
+    picture(yolo / "to do/new.png")
     picture(yolo / "images/train/backgrounds/wall.png")
     result = audit(yolo)
     assert contents(result) == clean | {("train", "wall.png"): []}
@@ -435,7 +437,8 @@ def test_another_trainers_predictions_are_no_labels(yolo):
     (yolo / "labels/test/test0.txt").unlink()
     clean = contents(audit(yolo))
     write(yolo / "runs/detect/predict/labels/test0.txt", "0 0.5 0.5 0.2 0.2")
-    picture(yolo / "runs/detect/val/confusion_matrix.png"), picture(yolo / "masks/val/x.png")
+    picture(yolo / "runs/detect/val/confusion_matrix.png")
+    picture(yolo / "masks/val/x.png")
     assert contents(audit(yolo)) == clean
 
 
@@ -443,7 +446,8 @@ def test_vocs_lists_are_matched_by_path(tmp_path):
     for seed, clip in enumerate("abc"):
         picture(tmp_path / f"JPEGImages/{clip}/0.png", seed=seed)
         write(tmp_path / f"Annotations/{clip}/0.xml", voc_xml("", (64, 48), [("c", (1, 1, 9, 9))]))
-    write(tmp_path / "train_list.txt", "a/0"), write(tmp_path / "val2017.txt", "b/0")
+    write(tmp_path / "train_list.txt", "a/0")
+    write(tmp_path / "val2017.txt", "b/0")
     files = [[image.file for image in images] for images in audit(tmp_path).splits.values()]
     assert files == [["JPEGImages/a/0.png"], ["JPEGImages/b/0.png"], []]
 

@@ -22,7 +22,8 @@ def texts(folder):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("writer", WRITERS)
 def test_random_datasets_are_read_back(tmp_path, writer, seed):
-    writer(tmp_path, images := random_images(seed))
+    images = random_images(seed)
+    writer(tmp_path, images)
     result = audit(tmp_path)
     assert result.format == WRITERS[writer] and contents(result) == wanted(images)
     assert set(kinds(result)) <= {"empty_label_file"}
@@ -31,7 +32,8 @@ def test_random_datasets_are_read_back(tmp_path, writer, seed):
 @pytest.mark.parametrize("top", [".", "my data"])
 @pytest.mark.parametrize("writer", WRITERS)
 def test_an_archive_reads_as_its_folder_does(tmp_path, writer, top):
-    writer(folder := tmp_path / "my data", random_images(3))
+    folder = tmp_path / "my data"
+    writer(folder, random_images(3))
     archive = shutil.make_archive(tmp_path / "data", "zip", folder if top == "." else tmp_path, top)
     assert audit(archive).summary() == audit(folder).summary()
     assert contents(audit(archive)) == contents(audit(folder))
@@ -42,8 +44,9 @@ def test_an_archive_reads_as_its_folder_does(tmp_path, writer, top):
     [("\r\n", "utf-8-sig"), ("\r", "utf-8"), (" \n\n", "utf-8"), ("\r\n", "utf-16")],
 )
 @pytest.mark.parametrize("writer", WRITERS)
-def test_line_ends_and_byte_order_marks(tmp_path, writer, line_end, encoding):
-    writer(tmp_path, images := random_images(4))
+def test_any_line_ends_and_byte_order_marks_are_read(tmp_path, writer, line_end, encoding):
+    images = random_images(4)
+    writer(tmp_path, images)
     for path in texts(tmp_path):
         path.write_text("\n" + path.read_text("utf-8"), encoding, newline="")
         path.write_bytes(path.read_text(encoding).replace("\n", line_end).encode(encoding))
@@ -51,8 +54,9 @@ def test_line_ends_and_byte_order_marks(tmp_path, writer, line_end, encoding):
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-def test_names_of_files_and_folders_in_another_case(tmp_path, writer):
-    writer(tmp_path, images := random_images(5))
+def test_files_and_folders_are_found_in_another_case(tmp_path, writer):
+    images = random_images(5)
+    writer(tmp_path, images)
     for path in sorted(tmp_path.rglob("*"), reverse=True):
         path.rename(path.with_name(path.name.upper()))
     assert contents(audit(tmp_path)) == {(s, f.upper()): x for (s, f), x in wanted(images).items()}
@@ -61,19 +65,22 @@ def test_names_of_files_and_folders_in_another_case(tmp_path, writer):
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 @pytest.mark.parametrize("mark", ".,")
 @pytest.mark.parametrize("separator", ",;\t")
-def test_tables_as_spreadsheets_save_them(tmp_path, separator, mark, quoting):
-    write_csv(tmp_path, images := random_images(6), mark, delimiter=separator, quoting=quoting)
+def test_tables_are_read_as_spreadsheets_save_them(tmp_path, separator, mark, quoting):
+    images = random_images(6)
+    write_csv(tmp_path, images, mark, delimiter=separator, quoting=quoting)
     for path in texts(tmp_path):
         header, *rows = path.read_text("utf-8").splitlines()
-        title, empty = f"sep={separator}\nLabels, March; by hand", separator * 7
+        title = f"sep={separator}\nLabels, March; by hand"
+        empty = separator * 7
         lines = [title, empty, header.title().replace("min", " Min"), rows[0], empty, *rows[1:]]
         path.write_text(f"{separator}\n".join([*lines, empty]), "utf-8")
     result = audit(tmp_path)
     assert contents(result) == wanted(images) and kinds(result) == []
 
 
-def test_xml_with_decimal_commas_and_capitals(tmp_path):
-    write_voc(tmp_path, images := random_images(7))
+def test_xml_is_read_with_decimal_commas_and_capitals(tmp_path):
+    images = random_images(7)
+    write_voc(tmp_path, images)
     for path in tmp_path.rglob("*.xml"):
         text = re.sub(r"(\d)\.(\d+<)", r"\1,\2", path.read_text())
         path.write_text(re.sub(r"</?\w+>", lambda tag: tag[0].upper(), text))
@@ -89,7 +96,8 @@ def test_text_in_an_unknown_encoding_is_refused_by_name(tmp_path):
 
 
 def test_two_formats_are_read_if_they_agree_and_refused_if_not(tmp_path):
-    write_yolo(tmp_path, images := random_images(8))
+    images = random_images(8)
+    write_yolo(tmp_path, images)
     write_csv(tmp_path, images)
     shutil.rmtree(tmp_path / "images")
     result = audit(tmp_path)

@@ -1,4 +1,4 @@
-"""What CVAT, LabelMe and Label Studio can draw besides an upright box."""
+"""The shapes that CVAT, LabelMe and Label Studio can draw besides an upright box."""
 
 import base64
 
@@ -15,13 +15,13 @@ def folder(tmp_path):
     return picture(tmp_path / "a.png", SIZE).parent
 
 
-def turned_by_pillow(draw, box, pivot, degrees):
+def rotated_by_pillow(draw, box, pivot, degrees):
     image = Image.new("L", SIZE)
     getattr(ImageDraw.Draw(image), draw)((*box[:2], box[2] - 1, box[3] - 1), 255)
     return pytest.approx(image.rotate(-degrees, center=pivot).getbbox(), abs=1.5)
 
 
-def test_cvat(folder):
+def test_cvat_shapes_become_upright_boxes(folder):
     shapes = """<box label="a" xtl="60" ytl="40" xbr="120" ybr="60" rotation="30"/>
         <ellipse label="b" cx="90" cy="50" rx="40" ry="10" rotation="60"/>
         <polygon label="c" points="10.5,20;50,5;30,60"/>
@@ -31,8 +31,8 @@ def test_cvat(folder):
     image = f'<image name="a.png" width="200" height="100">{shapes}</image>'
     result = audit(write(folder / "annotations.xml", f"<annotations>{image}</annotations>"))
     assert boxes_of(result) == [
-        ("a", turned_by_pillow("rectangle", (60, 40, 120, 60), (90, 50), 30)),
-        ("b", turned_by_pillow("ellipse", (50, 40, 130, 60), (90, 50), 60)),
+        ("a", rotated_by_pillow("rectangle", (60, 40, 120, 60), (90, 50), 30)),
+        ("b", rotated_by_pillow("ellipse", (50, 40, 130, 60), (90, 50), 60)),
         ("c", (10.5, 5, 50, 60)),
         ("d", (5, 6, 12, 14)),
     ]
@@ -54,7 +54,7 @@ def test_cvat_tracks_become_the_boxes_of_frames(tmp_path):
 
 
 @pytest.mark.parametrize("embedded", [False, True])
-def test_labelme(folder, embedded):
+def test_labelme_shapes_become_upright_boxes(folder, embedded):
     shapes = [
         {"label": "a", "shape_type": "circle", "points": [[50, 50], [53, 54]]},
         {"label": "b", "points": [[10, 10], [20, 10], [15, 30]], "group_id": 1},
@@ -76,7 +76,7 @@ def test_labelme(folder, embedded):
     assert kinds(result) == ["other_shape"]
 
 
-def test_label_studio(folder):
+def test_label_studios_latest_annotation_becomes_upright_boxes(folder):
     size = {"original_width": 200, "original_height": 100}
     results = [
         label_studio_result("a", SIZE, (60, 20, 120, 40), rotation=30),
@@ -99,14 +99,14 @@ def test_label_studio(folder):
     picture(folder / "b.png")
     result = audit(write(folder / "project-1.json", tasks))
     assert boxes_of(result) == [
-        ("a", turned_by_pillow("rectangle", (60, 20, 120, 40), (60, 20), 30)),
+        ("a", rotated_by_pillow("rectangle", (60, 20, 120, 40), (60, 20), 30)),
         ("b", (10, 10, 50, 50)),
         ("c", (20, 10, 30, 15)),
     ]
     assert kinds(result) == ["other_shape", "several_annotations", "unlisted_image"]
 
 
-def test_label_studios_short_json_and_its_yolo_export(folder):
+def test_label_studios_short_json_and_yolo_export_find_the_uploaded_image(folder):
     region = label_studio_result("cat", SIZE, (20, 10, 60, 50))["value"]
     write(folder / "min.json", [{"image": "/data/upload/1/0a1b2c3d-a.png", "label": [region]}])
     write(folder / "labels/0a1b2c3d__a.txt", "0 0.2 0.3 0.2 0.4")

@@ -70,7 +70,7 @@ def test_a_table_that_could_be_misread_is_refused(tmp_path, text, cause):
         table(tmp_path, text)
 
 
-def test_splits_crowds_backgrounds_and_rows_that_are_no_boxes(tmp_path):
+def test_a_table_gives_splits_crowds_and_backgrounds_and_skips_other_rows(tmp_path):
     for name in "bcd":
         picture(tmp_path / f"{name}.png")
     header = "file,x1,y1,x2,y2,IsGroupOf,Split"

@@ -20,13 +20,13 @@ def archive(folder, members):
 
 
 @pytest.mark.parametrize("name", ["../a.txt", "b/../../a.txt", "..\\a.txt", "/a.txt", "C:\\a.txt"])
-def test_a_path_that_leads_outside_an_archive(tmp_path, name):
+def test_a_path_that_leads_outside_an_archive_is_refused(tmp_path, name):
     with pytest.raises(DatasetError, match=r"a\.txt' leads outside the archive"):
         audit(archive(tmp_path, {"classes.txt": "cat", name: "0 0.5 0.5 0.5 0.5"}))
     assert [path.name for path in tmp_path.iterdir()] == ["data.zip"]
 
 
-def test_an_archive_that_expands_too_far_or_is_cut_short(tmp_path, monkeypatch):
+def test_an_archive_that_expands_too_far_or_is_cut_short_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_HARMLESS_BYTES", 10**6)
     path = archive(tmp_path, {"a.txt": bytes(2 * 10**6)})
     with pytest.raises(DatasetError, match="over 100 times its size"):
@@ -38,15 +38,16 @@ def test_an_archive_that_expands_too_far_or_is_cut_short(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("root", ["annotation", "annotations"])
 @pytest.mark.parametrize("padding", [0, 9000])
-def test_an_xml_entity_bomb(tmp_path, root, padding):
+def test_xml_that_declares_entities_is_refused(tmp_path, root, padding):
     entities = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(12))
     doctype = f'<!DOCTYPE a [<!ENTITY e0 "ha">{" " * padding}{entities}]>'
-    picture(tmp_path / "a.png"), write(tmp_path / "a.xml", f"{doctype}<{root}>&e12;</{root}>")
+    picture(tmp_path / "a.png")
+    write(tmp_path / "a.xml", f"{doctype}<{root}>&e12;</{root}>")
     with pytest.raises(DatasetError, match=r"a\.xml: declares XML entities"):
         audit(tmp_path)
 
 
-def test_json_that_is_nested_too_deeply(tmp_path):
+def test_json_that_is_nested_too_deeply_is_refused(tmp_path):
     write(tmp_path / "a.json", '{"images": [], "annotations": ' + "[" * 10**6)
     with pytest.raises(DatasetError, match=r"a\.json: not valid JSON"):
         audit(tmp_path)

@@ -1,4 +1,4 @@
-"""Checks a dataset against its images, mends harmless faults, and reports all that it did."""
+"""Checks a dataset against its images, repairs harmless faults, and reports all that it did."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,23 +22,27 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Audit:
+    """A dataset after its audit: its classes, its repaired splits, and what was found."""
+
     format: str
     classes: dict[str, int]
     """The id of each class that a model learns, in order of id."""
     test_only_classes: dict[str, int]
-    """Kept apart, so that no edit of a test label can change what is trained."""
+    """The id of each class that only test has, apart so that no test label changes training."""
     splits: Splits
     findings: list[Finding]
     fixes: Mapping[str, int]
-    """How many of the user's fixes changed each split."""
+    """The number of the user's fixes that changed each split."""
     changes: Changes
+    """The user's `data.classes`."""
 
     def at(self, resolution: int) -> Self:
-        """With findings for the boxes that are too small for a model of this resolution."""
-        small = repair.small_boxes(_all(self.splits), resolution)
+        """Return the audit with findings for the boxes that are too small at this resolution."""
+        small = repair.small_boxes(_all_images(self.splits), resolution)
         return replace(self, findings=[*self.findings, *small])
 
     def summary(self) -> dict[str, Any]:
+        """Return the document that audit.json holds."""
         return {
             "yoloforge_format": FORMAT,
             "format": self.format,
@@ -55,6 +59,10 @@ class Audit:
 
 
 def audit(data: DataParams, cache: Path | None = None, fixes: Sequence[Fix] = ()) -> Audit:
+    """Read, check, repair and split a dataset, and apply the user's class changes and fixes.
+
+    With a `cache` folder, an image that an earlier audit decoded is not decoded again.
+    """
     scanner = ImageScanner(cache)
     try:
         dataset, images = _agreed_reading(
@@ -64,8 +72,8 @@ def audit(data: DataParams, cache: Path | None = None, fixes: Sequence[Fix] = ()
     finally:
         scanner.save()
     classes.settle_names(splits, data.classes or {}, dataset)
-    repair.drop_repeated_boxes(_all(splits), dataset)
-    fixed = apply_fixes(fixes, splits, data.classes or {}, dataset)
+    repair.drop_repeated_boxes(_all_images(splits), dataset)
+    fixed = apply_fixes(fixes, splits, dataset)
     if not dataset.faults and all(x.crowd for image in splits["train"] for x in image.labels):
         dataset.fault("train", "the split has no boxes to learn from; add labelled images")
     dataset.stop_on_faults(data.source)
@@ -81,7 +89,7 @@ def audit(data: DataParams, cache: Path | None = None, fixes: Sequence[Fix] = ()
 
 
 def audit_for_scoring(data: DataParams, learnt: Sequence[str]) -> Audit:
-    """With every image in test, and with the classes that a model has `learnt`."""
+    """Audit a dataset with every image in test, and only the classes that a model has `learnt`."""
     scanner = ImageScanner(None)
     dataset, images = _agreed_reading(
         readings(SourceIndex.of(data), data.format), data.source, scanner
@@ -89,38 +97,39 @@ def audit_for_scoring(data: DataParams, learnt: Sequence[str]) -> Audit:
     splits = all_in_test(images, scanner, dataset)
     classes.settle_names(splits, data.classes or {}, dataset)
     classes.keep_learnt(splits["test"], learnt, dataset)
-    repair.drop_repeated_boxes(_all(splits), dataset)
+    repair.drop_repeated_boxes(_all_images(splits), dataset)
     dataset.stop_on_faults(data.source)
     ids = {name: number for number, name in enumerate(learnt, 1)}
     return Audit(dataset.format, ids, {}, splits, dataset.findings, {}, dataset.changes)
 
 
-def _all(splits: Splits) -> Iterator[Checked]:
+def _all_images(splits: Splits) -> Iterator[Checked]:
     return (image for images in splits.values() for image in images)
 
 
 def _agreed_reading(
     datasets: list[Dataset], source: str, scanner: ImageScanner
 ) -> tuple[Dataset, list[Checked]]:
-    """The first, if each of the others gives the same boxes in the same splits."""
+    """Return the first format's reading. Raise unless the others give the same boxes and splits."""
     records = {record.file: record for dataset in datasets for record in dataset.records}
-    facts = dict(zip(records, scanner.facts(list(records.values())), strict=True))
+    infos = dict(zip(records, scanner.scan(list(records.values())), strict=True))
     first, *others = datasets
-    images = repair.checked_images(first, facts)
-    ours = {image.file: image for image in images if image.labels}
+    images = repair.checked_images(first, infos)
+    labelled = {image.file: image for image in images if image.labels}
     for other in others:
-        theirs = {i.file: i for i in repair.checked_images(other, facts) if i.labels}
-        for file in sorted(ours.keys() | theirs.keys()):
-            if how := _difference(ours.get(file), theirs.get(file)):
+        other_labelled = {i.file: i for i in repair.checked_images(other, infos) if i.labels}
+        for file in sorted(labelled.keys() | other_labelled.keys()):
+            if how := _difference(labelled.get(file), other_labelled.get(file)):
                 detail = f" For one, {first.format} and {other.format} {how} {file}."
                 raise disagreement(source, [dataset.format for dataset in datasets], detail)
         message = f"the {other.format} labels agree with the {first.format} labels, which are used"
         first.note("other_format", other.records[0].origin if other.records else "", message)
-    first.records.clear()  # which at 100,000 images frees 200 MB
+    first.records.clear()  # frees 200 MB at 100,000 images
     return first, images
 
 
 def _difference(first: Checked | None, second: Checked | None) -> str | None:
+    """Return how two readings of one image differ, as part of a sentence, or None."""
     if not (first and second):
         return "do not both label"
     if first.split != second.split:

@@ -1,4 +1,4 @@
-"""Puts each image's boxes in its own pixels, and mends those that are harmlessly wrong."""
+"""Puts each image's boxes in its alike pixels, and repairs those that are harmlessly wrong."""
 
 import math
 from collections import Counter, defaultdict
@@ -14,30 +14,36 @@ SMALL_PX = 4
 _QUIET_OVERHANG_PX = 1.0
 """Rounding leaves boxes this far outside their image, which is worth no finding."""
 _FAR_OUTSIDE = 0.05
+"""A box that overhangs by more than this share of the image may have been misread."""
 _ENOUGH_CASES = 4
+"""Up to this many findings of one kind may be accidents, however small the split."""
 _SAME_PLACE = 0.02
 """Two boxes coincide if no side is further apart than this share of their size."""
 
 
-def checked_images(dataset: Dataset, facts: Mapping[str, ImageInfo | str]) -> list[Checked]:
+def checked_images(dataset: Dataset, infos: Mapping[str, ImageInfo | str]) -> list[Checked]:
+    """Return the dataset's readable images, with repaired boxes.
+
+    `infos` has what the scan found for each file, or why it could not read it.
+    """
     images = []
     for record in _without_repeats(dataset):
-        found = facts[record.file]
-        if isinstance(found, str):
-            dataset.note("unreadable_image", record.file, f"{found}; {left_out(record.labels)}")
-        elif (labels := _as_displayed(record, found, dataset)) is not None:
-            sound = tuple(_sound(labels, found.size, record.file, dataset))
+        info = infos[record.file]
+        if isinstance(info, str):
+            dataset.note("unreadable_image", record.file, f"{info}; {left_out(record.labels)}")
+        elif (labels := _as_displayed(record, info, dataset)) is not None:
+            valid = tuple(_repaired(labels, info.size, record.file, dataset))
             images.append(
                 Checked(
                     record.file,
                     record.read,
                     record.split or "train",
                     record.id,
-                    found.size,
-                    found.sha256,
-                    found.length,
-                    found.signature,
-                    sound,
+                    info.size,
+                    info.sha256,
+                    info.length,
+                    info.signature,
+                    valid,
                 )
             )
     _find_misreading(images, dataset)
@@ -45,11 +51,12 @@ def checked_images(dataset: Dataset, facts: Mapping[str, ImageInfo | str]) -> li
 
 
 def left_out(labels: tuple[Label, ...]) -> str:
+    """Return the end of a finding's message, for an image that is dropped with these labels."""
     return f"left out, with its {len(labels)} box{'' if len(labels) == 1 else 'es'}"
 
 
 def _without_repeats(dataset: Dataset) -> list[Record]:
-    """Keeps one record of each image. Where splits share one, the held-out split keeps it."""
+    """Return one record of each image. Where splits share one, the held-out split keeps it."""
     kept: dict[str, Record] = {}
     for record in sorted(dataset.records, key=lambda r: -SPLITS.index(r.split or "train")):
         first = kept.setdefault(record.file, record)
@@ -65,9 +72,14 @@ def _without_repeats(dataset: Dataset) -> list[Record]:
     return sorted(kept.values(), key=lambda record: record.file)
 
 
-def _as_displayed(record: Record, facts: ImageInfo, dataset: Dataset) -> list[Label] | None:
-    """The labels in pixels of the displayed image. The declared size says what they refer to."""
-    size, orientation, labels = facts.size, facts.orientation, list(record.labels)
+def _as_displayed(record: Record, info: ImageInfo, dataset: Dataset) -> list[Label] | None:
+    """Return the labels in pixels of the displayed image, or None if they are for another shape.
+
+    The size that the labels declare says whether they were drawn on a rotated or resized image.
+    """
+    size = info.size
+    orientation = info.orientation
+    labels = list(record.labels)
     declared = record.size or size
     if record.relative:
         labels = _scaled(labels, *declared)
@@ -75,11 +87,11 @@ def _as_displayed(record: Record, facts: ImageInfo, dataset: Dataset) -> list[La
         cause = f"{str(fractions[0])!r} looks like fractions of the image; give it in pixels"
         dataset.fault(f"{record.origin}: {record.file}", cause)
 
-    turned = orientation > 4 and size[0] != size[1]
-    if orientation != 1 and labels and not (turned and record.size):
+    swaps_sides = orientation > 4 and size[0] != size[1]
+    if orientation != 1 and labels and not (swaps_sides and record.size):
         message = f"EXIF orientation {orientation}; its boxes are taken to fit it as displayed"
         dataset.note("ambiguous_rotation", record.file, message)
-    if turned and (declared[0] > declared[1]) != (size[0] > size[1]):
+    if swaps_sides and (declared[0] > declared[1]) != (size[0] > size[1]):
         message = "labelled as stored, before its EXIF rotation; boxes rotated to match"
         dataset.note("rotated_labels", record.file, message)
         labels = [x._replace(box=_rotated(x.box, declared, orientation)) for x in labels]
@@ -102,7 +114,10 @@ def _scaled(labels: list[Label], across: float, down: float) -> list[Label]:
 
 
 def _rotated(box: Box, stored: Size, orientation: int) -> Box:
-    """Orientations 5 to 8 swap the axes, and then mirror neither, x, both or y."""
+    """Map a box from the stored image to the displayed one.
+
+    EXIF orientations 5 to 8 swap the axes, and then mirror neither, x, both or y.
+    """
     y1, x1, y2, x2 = box
     height, width = stored
     if orientation in (6, 7):
@@ -112,7 +127,8 @@ def _rotated(box: Box, stored: Size, orientation: int) -> Box:
     return x1, y1, x2, y2
 
 
-def _sound(labels: list[Label], size: Size, file: str, dataset: Dataset) -> Iterator[Label]:
+def _repaired(labels: list[Label], size: Size, file: str, dataset: Dataset) -> Iterator[Label]:
+    """Yield the labels with their corners ordered and clipped, but not those with no area."""
     width, height = size
     for label in labels:
         x1, y1, x2, y2 = label.box
@@ -136,33 +152,41 @@ def _sound(labels: list[Label], size: Size, file: str, dataset: Dataset) -> Iter
 
 
 def _find_misreading(images: list[Checked], dataset: Dataset) -> None:
-    """One such finding is an accident. As the rule in any split, it means a misreading."""
+    """Record a fault for each kind of finding that is the rule in a split.
+
+    One such finding is an accident, but many mean that the labels were misread.
+    """
     split_of = {record.file: record.split or "train" for record in dataset.records}
-    found, sound, boxes = defaultdict(list), Counter[str](), Counter[str]()
+    findings = defaultdict(list)
+    readable = Counter[str]()
+    boxes = Counter[str]()
     for finding in dataset.findings:
-        found[finding.kind, split_of.get(finding.file, "")].append(finding)
+        findings[finding.kind, split_of.get(finding.file, "")].append(finding)
     for image in images:
-        sound[image.split] += 1
+        readable[image.split] += 1
         boxes[image.split] += len(image.labels)
     order = "check the order and the units of the coordinates"
     few = _ENOUGH_CASES if boxes.total() else 0
-    for (kind, split), own in found.items():
+    for (kind, split), alike in findings.items():
         limit, remedy = {
-            "unreadable_image": (sound[split], "fetch the images again"),
-            "wrong_size": (sound[split], "use the images that were labelled"),
+            "unreadable_image": (readable[split], "fetch the images again"),
+            "wrong_size": (readable[split], "use the images that were labelled"),
             "empty_box": (boxes[split], order),
             "inverted_box": (boxes[split] / 2, order),
             "outside_box": (boxes[split] / 2, order),
         }.get(kind, (math.inf, ""))
-        if len(own) > max(limit, few):
-            what = own[0].message.rpartition(";")[0]
+        if len(alike) > max(limit, few):
+            what = alike[0].message.rpartition(";")[0]
             dataset.fault(
-                own[0].file, f"{what}. That is the rule in {split} ({len(own):,}); {remedy}"
+                alike[0].file, f"{what}. That is the rule in {split} ({len(alike):,}); {remedy}"
             )
 
 
 def drop_repeated_boxes(images: Iterable[Checked], dataset: Dataset) -> None:
-    """Also reports one box with two classes. Both wait until the classes have their last names."""
+    """Drop the boxes that an image has twice, and report those that have two classes.
+
+    Call it once the classes have their final names.
+    """
     for image in images:
         kept: dict[object, Label] = {}
         for label in image.labels:
@@ -177,11 +201,12 @@ def drop_repeated_boxes(images: Iterable[Checked], dataset: Dataset) -> None:
 
 
 def _coinciding(labels: tuple[Label, ...]) -> Iterator[tuple[Label, Label]]:
-    """Each box, with the first that coincides with it among those that start just to its right."""
+    """Yield each box with the first that coincides with it, of those just to its right."""
     ordered = sorted(labels, key=lambda label: label.box)
     for index, first in enumerate(ordered):
         x1, y1, x2, y2 = first.box
-        across, down = _SAME_PLACE * (x2 - x1), _SAME_PLACE * (y2 - y1)
+        across = _SAME_PLACE * (x2 - x1)
+        down = _SAME_PLACE * (y2 - y1)
         for later in range(index + 1, len(ordered)):
             a1, b1, a2, b2 = ordered[later].box
             if a1 - x1 > across:
@@ -192,11 +217,12 @@ def _coinciding(labels: tuple[Label, ...]) -> Iterator[tuple[Label, Label]]:
 
 
 def narrow_side(box: Box, size: Size, resolution: int) -> float:
-    """In pixels of the model's input."""
+    """Return a box's shorter side, in pixels of the model's input."""
     return min(box[2] - box[0], box[3] - box[1]) * resolution / max(size)
 
 
 def small_boxes(images: Iterable[Checked], resolution: int) -> Iterator[Finding]:
+    """Yield a finding for each image that has objects too small for this resolution."""
     for image in images:
         objects = (label for label in image.labels if not label.crowd)
         small = [x for x in objects if narrow_side(x.box, image.size, resolution) < SMALL_PX]

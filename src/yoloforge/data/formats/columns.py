@@ -1,4 +1,4 @@
-"""What the columns of a table of boxes mean, by their names."""
+"""Recognises the columns of a table of boxes by their names."""
 
 import re
 from dataclasses import dataclass
@@ -6,12 +6,13 @@ from typing import Literal, Self
 
 from yoloforge.data.formats.parsing import CROWD_FLAGS
 
-Layout = Literal["corners", "corner and size", "centre and size", "point and size"]
+BoxLayout = Literal["corners", "corner and size", "centre and size", "point and size"]
 
-_LEFT, _TOP = "xmin|minx|x1|x0|left|xtl|bboxx", "ymin|miny|y1|y0|top|ytl|bboxy"
+_LEFT = "xmin|minx|x1|x0|left|xtl|bboxx"
+_TOP = "ymin|miny|y1|y0|top|ytl|bboxy"
 _SIZE = "bboxw|bboxwidth|boxw|boxwidth|w|width", "bboxh|bboxheight|boxh|boxheight|h|height"
 _CENTRE = "xcenter|xcentre|centerx|centrex|cx|xc", "ycenter|ycentre|centery|centrey|cy|yc"
-_LAYOUTS: tuple[tuple[Layout, tuple[str, ...]], ...] = (
+_LAYOUTS: tuple[tuple[BoxLayout, tuple[str, ...]], ...] = (
     ("corners", ("x0", "y0", "x1", "y1")),
     ("corners", (_LEFT, _TOP, "xmax|maxx|x2|right|xbr", "ymax|maxy|y2|bottom|ybr")),
     ("corner and size", (_LEFT, _TOP, *_SIZE)),
@@ -33,9 +34,9 @@ _CLASS = (  # in falling order of certainty
 
 @dataclass(frozen=True)
 class Columns:
-    """Each is a position in a row."""
+    """The position in a row of each value that is read, and how the box is written."""
 
-    layout: Layout
+    layout: BoxLayout
     box: tuple[int, ...]
     image: int
     name: int | None
@@ -45,6 +46,7 @@ class Columns:
 
     @classmethod
     def of(cls, header: list[str]) -> Self:
+        """Return the columns that a header names. Raise `ValueError` where it leaves doubt."""
         names = _plain(header)
         layout, box = box_columns(header) or ("corners", ())
         if twice := [names[column] for column in box if names.count(names[column]) > 1]:
@@ -59,14 +61,17 @@ class Columns:
                 del free[found[0]]
             return next(iter(found), None)
 
-        if (image := take(_IMAGE)) is None:
+        image = take(_IMAGE)
+        if image is None:
             raise ValueError("has no column that names the images; call it `filename`")
         size = tuple(column for column in map(take, _IMAGE_SIZE) if column is not None)
-        crowd, split = take("|".join(CROWD_FLAGS)), take("split|subset|set")
+        crowd = take("|".join(CROWD_FLAGS))
+        split = take("split|subset|set")
         return cls(layout, box, image, _class_column(free, header), size, crowd, split)
 
 
-def box_columns(header: list[str]) -> tuple[Layout, tuple[int, ...]] | None:
+def box_columns(header: list[str]) -> tuple[BoxLayout, tuple[int, ...]] | None:
+    """Return how a header writes its boxes and their four columns, or None if it has none."""
     names = _plain(header)
     for layout, wanted in _LAYOUTS:
         found = [[names.index(n) for n in choices.split("|") if n in names] for choices in wanted]
@@ -76,7 +81,7 @@ def box_columns(header: list[str]) -> tuple[Layout, tuple[int, ...]] | None:
 
 
 def _plain(header: list[str]) -> list[str]:
-    """`X min (px)` is `xmin`."""
+    """Return the names without units, case or punctuation: `X min (px)` becomes `xmin`."""
     return [re.sub(r"\(.*\)|\[.*\]|[\W_]", "", name).lower() for name in header]
 
 

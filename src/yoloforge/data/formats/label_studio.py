@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from yoloforge.data.formats import parsing
-from yoloforge.data.formats.parsing import declared_size, json_in, number
+from yoloforge.data.formats.parsing import declared_size, parse_json, parse_number
 from yoloforge.data.records import Dataset, Label, Record, class_name
 from yoloforge.data.source.files import File
 from yoloforge.data.source.index import SourceIndex, stem_and_suffix
@@ -18,28 +18,29 @@ _NAME_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "labels")
 _WITHOUT_BOX = ("brushlabels", "keypointlabels")
 
 
-def label_files(folder: SourceIndex) -> list[File]:
+def label_files(source: SourceIndex) -> list[File]:
     def is_export(file: File) -> bool:
         return not file.sniff(4096).lstrip().startswith("{") and bool(
             re.search(f'"({"|".join(_NAME_KEYS[:3])}|original_width)"', file.sniff())
         )
 
-    return list(filter(is_export, folder.offered(".json")))
+    return list(filter(is_export, source.offered(".json")))
 
 
-def read(folder: SourceIndex, files: list[File]) -> Dataset:
+def read(source: SourceIndex, files: list[File]) -> Dataset:
     dataset = Dataset("label-studio")
     for file in files:
         with dataset.faults_at(file):
-            for index, task in enumerate(json_in(file), 1):
+            for index, task in enumerate(parse_json(file), 1):
                 with dataset.faults_at(f"{file}: task number {index}"):
-                    _read_task(task, file, folder, dataset)
+                    _read_task(task, file, source, dataset)
     return dataset
 
 
-def _read_task(task: Any, file: File, folder: SourceIndex, dataset: Dataset) -> None:
-    written, split = _image_path(task.get("data", task)), folder.split_of_list(file)
-    if not (image := folder.image_named(written, file, split)):
+def _read_task(task: Any, file: File, source: SourceIndex, dataset: Dataset) -> None:
+    written = _image_path(task.get("data", task))
+    split = source.split_of_list(file)
+    if not (image := source.image_named(written, file, split)):
         dataset.note_missing(written, file.name)
         return
     if (regions := _regions(task, image.name, dataset)) is None:
@@ -54,13 +55,13 @@ def _read_task(task: Any, file: File, folder: SourceIndex, dataset: Dataset) -> 
         elif box := _box(region, size):
             names = [name for key in _NAME_KEYS for name in region.get(key, [])]
             labels += [Label(class_name(name), box) for name in names or [None]]
-    split = split or folder.split(image)
+    split = split or source.split(image)
     record = Record(image.name, image.read, tuple(labels), file.name, split, size, not size)
     dataset.records.append(record)
 
 
 def _image_path(data: dict[str, Any]) -> str:
-    """From an upload's path, a link to a local file, or a URL. The field has any name."""
+    """Return a task's image path, from an upload, a local link or a URL in a field of any name."""
     paths = {
         key: unquote(value.rpartition("?d=")[2].partition("?")[0])
         for key, value in data.items()
@@ -73,13 +74,17 @@ def _image_path(data: dict[str, Any]) -> str:
 
 
 def _regions(task: Any, image: str, dataset: Dataset) -> list[Region] | None:
-    """What a person drew, and never a model's predictions. None if nobody finished the task."""
+    """Return the regions that a person drew, or None if nobody finished the task.
+
+    A model's predictions are never read.
+    """
     if "data" not in task:  # JSON-MIN, which has a list of regions under each control's name
         lists = [value for value in task.values() if isinstance(value, list)]
         drawn = [region for regions in lists for region in regions if isinstance(region, dict)]
         return drawn if drawn or task.get("annotation_id") else None
     annotations = task.get("annotations") or task.get("completions") or []
-    if not (done := [each for each in annotations if not each.get("was_cancelled")]):
+    done = [each for each in annotations if not each.get("was_cancelled")]
+    if not done:
         return None
     chosen = max(
         reversed(done), key=lambda a: (bool(a.get("ground_truth")), a.get("updated_at", ""))
@@ -94,21 +99,22 @@ def _regions(task: Any, image: str, dataset: Dataset) -> list[Region] | None:
 
 
 def _box(region: Region, size: Size | None) -> Box | None:
-    """In pixels, or without a size in fractions. None for a choice or a text."""
+    """Return a region's box in pixels, or without a size in fractions. Text has no box."""
     across, down = (side / 100 for side in size or (1, 1))
 
     def point(x: str, y: str) -> parsing.Point:
-        return number(region[x], x) * across, number(region[y], y) * down
+        return parse_number(region[x], x) * across, parse_number(region[y], y) * down
 
-    degrees = number(region.get("rotation") or 0, "rotation")
+    degrees = parse_number(region.get("rotation") or 0, "rotation")
     if degrees and not size:
-        raise ValueError("a turned shape needs original_width and original_height")
+        raise ValueError("a rotated shape needs original_width and original_height")
     if "points" in region:
-        x1, y1, x2, y2 = parsing.hull(region["points"])
+        x1, y1, x2, y2 = parsing.enclosing_box(region["points"])
         return x1 * across, y1 * down, x2 * across, y2 * down
     if "radiusX" in region:
-        return parsing.ellipse_box(point("x", "y"), point("radiusX", "radiusY"), degrees)
+        return parsing.ellipse_bounds(point("x", "y"), point("radiusX", "radiusY"), degrees)
     if "x" in region or "width" in region:
-        (x, y), (width, height) = point("x", "y"), point("width", "height")
-        return parsing.turned_box((x, y, x + width, y + height), degrees, (x, y))
+        x, y = point("x", "y")
+        width, height = point("width", "height")
+        return parsing.rotated_box_bounds((x, y, x + width, y + height), degrees, (x, y))
     return None

@@ -7,9 +7,9 @@ from yoloforge.data.formats.parsing import (
     declared_size,
     has_root,
     is_set,
-    number,
-    turned_box,
-    xml_in,
+    parse_number,
+    parse_xml,
+    rotated_box_bounds,
 )
 from yoloforge.data.records import SPLITS, Dataset, Label, Record, class_name
 from yoloforge.data.source.files import File
@@ -19,27 +19,27 @@ from yoloforge.data.source.split_names import split_called
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def label_files(folder: SourceIndex) -> list[File]:
-    files = folder.offered(".xml")
+def label_files(source: SourceIndex) -> list[File]:
+    files = source.offered(".xml")
     return files if any(has_root(file, "annotation") for file in files) else []
 
 
-def read(folder: SourceIndex, files: list[File]) -> Dataset:
+def read(source: SourceIndex, files: list[File]) -> Dataset:
     dataset = Dataset("voc")
-    listed = _listed_splits(folder, dataset)
+    listed = _listed_splits(source, dataset)
     listed_splits = set(listed.values())
     for file in files:
         with dataset.faults_at(file):
-            root = xml_in(file)
+            root = parse_xml(file)
             if root.tag != "annotation":
                 dataset.note("other_file", file.name, "not a VOC annotation; not read")
                 continue
             labels = tuple(map(_label, root.findall("object")))
             size = declared_size(_text(root, "size/width"), _text(root, "size/height"))
-            if not (image := folder.image_of(file, _text(root, "filename"))):
+            if not (image := source.image_of(file, _text(root, "filename"))):
                 dataset.note("missing_image", file.name, "has no image; left out")
                 continue
-            split = listed.get(file) or folder.split(file) or folder.split(image)
+            split = listed.get(file) or source.split(file) or source.split(image)
             if "train" in listed_splits and split is None:
                 dataset.note("unlisted_image", image.name, "in no list of ImageSets; left out")
                 continue
@@ -52,18 +52,23 @@ def _text(element: Element, tag: str) -> str:
 
 
 def _label(element: Element) -> Label:
-    x1, y1, x2, y2 = (number(_text(element, f"bndbox/{tag}"), f"<{tag}>") for tag in _CORNERS)
-    name, difficult = class_name(_text(element, "name")), is_set(_text(element, "difficult"))
+    x1, y1, x2, y2 = (parse_number(_text(element, f"bndbox/{tag}"), f"<{tag}>") for tag in _CORNERS)
+    name = class_name(_text(element, "name"))
+    difficult = is_set(_text(element, "difficult"))
     degrees = _text(element, "attributes/attribute[name='rotation']/value")  # as CVAT exports it
-    return Label(name, turned_box((x1, y1, x2, y2), number(degrees or 0, "rotation")), difficult)
+    return Label(
+        name,
+        rotated_box_bounds((x1, y1, x2, y2), parse_number(degrees or 0, "rotation")),
+        difficult,
+    )
 
 
-def _listed_splits(folder: SourceIndex, dataset: Dataset) -> dict[File, str]:
-    """The split of each XML file that a list names. Where lists overlap, the held-out one wins."""
-    lists = [file for file in folder.with_suffix(".txt") if split_called(file.stem)]
+def _listed_splits(source: SourceIndex, dataset: Dataset) -> dict[File, str]:
+    """Return the split of each XML file that a list names. The held-out list wins an overlap."""
+    lists = [file for file in source.with_suffix(".txt") if split_called(file.stem)]
     lists = [file for file in lists if "main" in file.folders] or lists  # not Segmentation/
     by_tail = defaultdict(list)
-    for file in folder.with_suffix(".xml"):
+    for file in source.with_suffix(".xml"):
         for depth in range(len(file.folders) + 1):
             by_tail[file.stem, *file.folders[:depth]].append(file)
 

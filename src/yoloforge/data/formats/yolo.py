@@ -3,50 +3,51 @@
 import re
 
 from yoloforge.data.formats import yolo_layout
-from yoloforge.data.formats.parsing import MOST_FRACTION
+from yoloforge.data.formats.parsing import MAX_FRACTION
 from yoloforge.data.records import HELD_OUT, Dataset, Label, Record
 from yoloforge.data.source.files import File
 from yoloforge.data.source.index import SourceIndex
 
 _ROW = re.compile(r'(?m)^[ \t"]*\w[\w.]*([ \t,;"]+[-+]?\.?\d[-+.\de]*){3,}[ \t,;"]*(#.*)?$')
 _NUMBERS = re.compile(r"^\W*\d\S*$|\d[\s.,;]+[-.\dn].*[\dn][\s.,;]+[-.\dn]")
-"""A row that is meant as a label, and not as a title."""
+"""The pattern of a row that is meant as a label, and not as a title."""
 _NO_OBJECTS = re.compile("backgrounds?|negatives?|empty")
 
 
-def label_files(folder: SourceIndex) -> list[File]:
-    if not (folder.is_whole or folder.offered(".yaml", ".yml", ".data", ".names", ".txt")):
+def label_files(source: SourceIndex) -> list[File]:
+    if not (source.is_whole or source.offered(".yaml", ".yml", ".data", ".names", ".txt")):
         return []
-    files = [f for f in folder.with_suffix(".txt") if not yolo_layout.is_name_list(f, folder)]
-    return files if any(map(_has_rows, list(filter(folder.has_image_for, files)) or files)) else []
+    files = [f for f in source.with_suffix(".txt") if not yolo_layout.is_name_list(f, source)]
+    return files if any(map(_has_rows, list(filter(source.has_image_for, files)) or files)) else []
 
 
 def _has_rows(file: File) -> bool:
     return bool(_ROW.search(file.sniff(4096)))
 
 
-def read(folder: SourceIndex, files: list[File]) -> Dataset:
+def read(source: SourceIndex, files: list[File]) -> Dataset:
     dataset = Dataset("yolo")
-    config = yolo_layout.read_config(folder)
-    names = yolo_layout.read_names(config, folder, dataset)
+    config = yolo_layout.read_config(source)
+    names = yolo_layout.read_names(config, source, dataset)
     width = 5 if "kpt_shape" in config.values else None  # keypoints follow the box in each row
 
     label_file: dict[File, File] = {}
     for file in files:
-        if (image := folder.image_of(file)) is None:
+        if (image := source.image_of(file)) is None:
             if _has_rows(file):
                 dataset.note("missing_image", file.name, "has no image; left out")
         elif label_file.setdefault(image, file) != file:
             dataset.fault(file, f"labels the same image as {label_file[image].name!r}; keep one")
 
-    listed = yolo_layout.listed_splits(config, folder, dataset)
+    listed = yolo_layout.listed_splits(config, source, dataset)
     listed_splits = set(listed.values())  # a folder of any other split was forgotten, and is kept
     lost = [finding.file for finding in dataset.findings if finding.kind == "missing_folder"]
-    labelled_folders, strays = {image.folders for image in label_file}, []
-    unlabelled_splits = set(HELD_OUT) - set(map(folder.split, label_file))
-    for image in folder.images:
+    labelled_folders = {image.folders for image in label_file}
+    strays = []
+    unlabelled_splits = set(HELD_OUT) - set(map(source.split, label_file))
+    for image in source.images:
         rows = label_file.get(image)
-        split = listed.get(image) or folder.split(image) or (folder.split(rows) if rows else None)
+        split = listed.get(image) or source.split(image) or (source.split(rows) if rows else None)
         if image not in listed and (
             (split or "train") in listed_splits or (lost and listed and not split)
         ):
@@ -71,7 +72,7 @@ def read(folder: SourceIndex, files: list[File]) -> Dataset:
         else:  # masks, previews, or images that nobody has labelled yet
             dataset.note("unlisted_image", image.name, "its folder has no labels; left out")
     if lost and strays:
-        dataset.fault(lost[0], f"has no images, and {strays[0]!r} is in no split; mend that path")
+        dataset.fault(lost[0], f"has no images, and {strays[0]!r} is in no split; fix that path")
     return dataset
 
 
@@ -87,24 +88,25 @@ def _read_rows(
     labels = []
     for line, _, fields in rows[start:]:
         label, causes = _label(fields[:width], names)
-        labels += [label] if label else []
+        if label:
+            labels.append(label)
         for cause in causes:
             dataset.fault(f"{file}:{line}", cause)
     return tuple(labels)
 
 
 def _fields(row: str) -> list[str]:
-    """Of `0 0.5 ...`, `0;0,5;...`, `0, 0.5, ...`, `0,0.5,...` or `0,"0,5",...`."""
+    """Split a row such as `0 0.5 ...`, `0;0,5;...`, `0, 0.5, ...`, `0,0.5,...` or `0,"0,5",...`."""
     if not ("," in row or ";" in row or '"' in row):
         return row.split()
     fields = [field.strip(',"') for field in re.split(r"[\s;]+", row)]
-    if len(list(filter(None, fields))) < 5:  # so it is the commas that separate
+    if len(list(filter(None, fields))) < 5:  # too few fields, so commas must separate them
         fields = re.findall(r'"[^"]*"|[^\s;,"]+', row)
     return [field.strip('"').replace(",", ".") for field in fields if field.strip('"')]
 
 
 def _label(fields: list[str], names: dict[int, str]) -> tuple[Label | None, list[str]]:
-    """Or every cause for which the row is none."""
+    """Return a row's label, or None and every reason why it is not one."""
     if len(fields) < 5 or len(fields) % 2 == 0:
         return None, [f"{len(fields)} values; write `class x y width height`, or a polygon"]
     try:
@@ -117,7 +119,7 @@ def _label(fields: list[str], names: dict[int, str]) -> tuple[Label | None, list
             f"class {fields[0]} is outside 0..{max(names)}; "
             "add it to the class names or fix the label"
         )
-    if not all(-MOST_FRACTION <= value <= MOST_FRACTION for value in values):
+    if not all(-MAX_FRACTION <= value <= MAX_FRACTION for value in values):
         causes.append("coordinates must be fractions of the image's sides, from 0 to 1")
     if causes:
         return None, causes

@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from yoloforge.data.records import SPLITS, Dataset, class_name
-from yoloforge.data.source.files import File, folded
+from yoloforge.data.source.files import File, casefolded
 from yoloforge.data.source.index import SourceIndex, stem_and_suffix, written_parts
 from yoloforge.data.source.split_names import split_named
 from yoloforge.errors import DatasetError
@@ -15,49 +15,56 @@ _TITLE = re.compile(r"(?i)#.+|.+:|(class(es)?|labels?|categor(y|ies))[ _]?(names
 _NUMBERED = re.compile(r"(\d+)(?:\s*[:,;=]\s*|\s+)(.+)")
 
 
-def is_name_list(file: File, folder: SourceIndex) -> bool:
+def is_name_list(file: File, source: SourceIndex) -> bool:
+    """Return whether a file is a list of class names, such as classes.txt or obj.names."""
     is_text_list = file.suffix == ".txt" and bool(_NAME_LIST.fullmatch(file.stem))
-    return (is_text_list and not folder.has_image_for(file)) or file.suffix in (".names", ".labels")
+    return (is_text_list and not source.has_image_for(file)) or file.suffix in (".names", ".labels")
 
 
-class Config(NamedTuple):
+class YoloConfig(NamedTuple):
+    """A dataset's data.yaml or Darknet .data file, if it has one."""
+
     file: File | None
     values: dict[str, Any]
-    """By lower-case key."""
+    """The file's values, by lower-case key."""
 
 
-def read_config(folder: SourceIndex) -> Config:
+def read_config(source: SourceIndex) -> YoloConfig:
     configs = []
-    for file in folder.offered(".yaml", ".yml"):
+    for file in source.offered(".yaml", ".yml"):
         might_be = re.search(r"""\bnames["']?\s*:""", file.sniff())
         if might_be and isinstance(found := parse_yaml(file.text(), file), dict):
             values = {str(key).lower(): value for key, value in found.items()}
-            configs += [Config(file, values)] if "names" in values else []
-    for file in [] if configs else folder.offered(".data"):
+            if "names" in values:
+                configs.append(YoloConfig(file, values))
+    for file in [] if configs else source.offered(".data"):
         if lines := re.findall(r"(?m)^\s*(train|valid|test|classes)\s*=(.*)", file.sniff(4096)):
             configs.append(
-                Config(file, {k.replace("classes", "nc"): v.strip(' \t"') for k, v in lines})
+                YoloConfig(file, {k.replace("classes", "nc"): v.strip(' \t"') for k, v in lines})
             )
     if any(config.values != configs[0].values for config in configs):
         choices = " and ".join(str(config.file) for config in configs)
         raise DatasetError(f"{choices} describe different datasets; give one as the source")
-    return configs[0] if configs else Config(None, {})
+    return configs[0] if configs else YoloConfig(None, {})
 
 
-def read_names(config: Config, folder: SourceIndex, dataset: Dataset) -> dict[int, str]:
-    """Also declares them as the dataset's classes."""
-    file, names = config.file, config.values.get("names")
+def read_names(config: YoloConfig, source: SourceIndex, dataset: Dataset) -> dict[int, str]:
+    """Return the name of each class number, and declare them as the dataset's classes."""
+    file = config.file
+    names = config.values.get("names")
     if not file or names is None:
-        file, names = _name_list(folder, dataset)
+        file, names = _name_list(source, dataset)
     by_key = dict(enumerate(names)) if isinstance(names, list) else names
     pairs = [(str(key), name) for key, name in by_key.items()] if isinstance(by_key, dict) else []
     if not pairs or not all(key.isdecimal() and _is_name(name) for key, name in pairs):
         raise DatasetError(f"{file}: must list the names of the classes, one for each number")
-    by_id, dataset.class_file = {int(key): class_name(name) for key, name in pairs}, file.name
-    if (count := str(config.values.get("nc"))).isdecimal() and int(count) != len(by_id):
-        cause = f"counts {count} classes, but {file.name} names {len(by_id)}; mend one of them"
+    by_id = {int(key): class_name(name) for key, name in pairs}
+    dataset.class_file = file.name
+    count = str(config.values.get("nc"))
+    if count.isdecimal() and int(count) != len(by_id):
+        cause = f"counts {count} classes, but {file.name} names {len(by_id)}; fix one of them"
         dataset.fault(config.file, cause)
-    for other in _name_lists(folder) if folder.is_whole and file is config.file else []:
+    for other in _name_lists(source) if source.is_whole and file is config.file else []:
         if not set(enumerate(_lines(other))) <= set(by_id.items()):
             cause = f"names other classes than {file.name}; give the right file as the source"
             dataset.fault(other, cause)
@@ -72,10 +79,10 @@ def _is_name(value: object) -> bool:
     return not isinstance(value, list | dict | None) and bool(str(value).strip())
 
 
-def _name_lists(folder: SourceIndex) -> list[File]:
-    """Only the source, if it is one."""
-    files = [file for file in folder.files if is_name_list(file, folder)]
-    return [file for file in files if file.path == str(folder.source)] or files
+def _name_lists(source: SourceIndex) -> list[File]:
+    """Return the lists of class names, or only the source if it is one."""
+    files = [file for file in source.files if is_name_list(file, source)]
+    return [file for file in files if file.path == str(source.path)] or files
 
 
 def _lines(file: File) -> tuple[str, ...]:
@@ -83,12 +90,13 @@ def _lines(file: File) -> tuple[str, ...]:
     return tuple(class_name(line) for line in lines if line.strip())
 
 
-def _name_list(folder: SourceIndex, dataset: Dataset) -> tuple[File, list[str] | dict[str, str]]:
-    lists = {_lines(file): file for file in _name_lists(folder)}
+def _name_list(source: SourceIndex, dataset: Dataset) -> tuple[File, list[str] | dict[str, str]]:
+    """Return the dataset's one list of class names: its file, and the names in it."""
+    lists = {_lines(file): file for file in _name_lists(source)}
     if len(lists) != 1:
         found = " and ".join(map(str, lists.values())) + " disagree" if lists else "found none"
         raise DatasetError(
-            f"{folder.source}: YOLO labels need one list of class names ({found}); "
+            f"{source.path}: YOLO labels need one list of class names ({found}); "
             "add classes.txt with a name on each line, or data.yaml with `names`"
         )
     ((lines, file),) = lists.items()
@@ -110,8 +118,8 @@ def _name_list(folder: SourceIndex, dataset: Dataset) -> tuple[File, list[str] |
     return file, numbered if is_numbered else list(lines)
 
 
-def listed_splits(config: Config, folder: SourceIndex, dataset: Dataset) -> dict[File, str]:
-    """The split that the config, or a list such as train.txt, gives each image."""
+def listed_splits(config: YoloConfig, source: SourceIndex, dataset: Dataset) -> dict[File, str]:
+    """Return the split that the config, or a list such as train.txt, gives each image."""
     entries = [
         (split, str(entry))
         for key, value in config.values.items()
@@ -121,16 +129,16 @@ def listed_splits(config: Config, folder: SourceIndex, dataset: Dataset) -> dict
     configured = {split for split, _ in entries}
     entries += [
         (split, file.name)
-        for file in folder.with_suffix(".txt")
-        if not folder.has_image_for(file)
-        and (split := folder.split_named(file.stem))
+        for file in source.with_suffix(".txt")
+        if not source.has_image_for(file)
+        and (split := source.split_named(file.stem))
         and split not in configured
         and any(stem_and_suffix(line.strip())[1] for line in file.sniff(4096).splitlines())
     ]
     listed: dict[File, str] = {}
     base = config.values.get("path") or ""
     for split, entry in sorted(entries, key=lambda pair: SPLITS.index(pair[0])):
-        images = _images_in(f"{base}/{entry}", split, folder, dataset)
+        images = _images_in(f"{base}/{entry}", split, source, dataset)
         earlier_splits = set(listed.values()) - {split}
         left_over = {listed[image] for image in listed.keys() - images}
         if not images:
@@ -148,19 +156,19 @@ def listed_splits(config: Config, folder: SourceIndex, dataset: Dataset) -> dict
     return listed
 
 
-def _images_in(entry: str, split: str, folder: SourceIndex, dataset: Dataset) -> list[File]:
-    """The images of a folder or a list, found by the longest tail of its path that exists here."""
+def _images_in(entry: str, split: str, source: SourceIndex, dataset: Dataset) -> list[File]:
+    """Return the images of a folder or list, found by the longest tail of its path that exists."""
     parts = written_parts(entry)
     is_list = entry.strip().lower().endswith(".txt")
-    files = folder.files if is_list else folder.images
-    names = {file: f"/{folded(file.name)}/" for file in files}
+    files = source.files if is_list else source.images
+    names = {file: f"/{casefolded(file.name)}/" for file in files}
     found = [] if parts else files  # as in `train: .`
     for skipped in range(len(parts)):
         tail = f"/{'/'.join(parts[skipped:])}/"
         found = [file for file, name in names.items() if name.startswith(tail)]
         if parts[skipped + 1 :] or split_named(parts[-1].removesuffix(".txt")):
             found = found or [file for file, name in names.items() if tail in name]
-        elif skipped and set(map(folder.split, found)) - {None, split}:
+        elif skipped and set(map(source.split, found)) - {None, split}:
             found = []  # `images`, which is all that is left of `valid/images`, holds every split
         if found:
             break
@@ -168,7 +176,7 @@ def _images_in(entry: str, split: str, folder: SourceIndex, dataset: Dataset) ->
         return found
     images = []
     for line in filter(None, (line.strip(' \t",;') for line in found[0].text().splitlines())):
-        if image := folder.image_named(line, found[0], split):
+        if image := source.image_named(line, found[0], split):
             images.append(image)
         else:
             message = f"listed in {found[0].name}, but there is no such image; left out"

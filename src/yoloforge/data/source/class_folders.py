@@ -11,7 +11,7 @@ _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "test
 
 
 def class_folders(source: Path) -> dict[str, list[Path]]:
-    """Each class's images, at any depth in its folder."""
+    """Return each class's images, at any depth in its folder."""
     if not source.is_dir():
         raise DatasetError(f"pretrain.source: {source} is not a folder")
     classes: dict[str, list[Path]] = {}
@@ -34,4 +34,5 @@ def class_folders(source: Path) -> dict[str, list[Path]]:
 
 
 def class_folders_digest(source: Path) -> str:
+    """Return a hash of the images' content, class by class."""
     return digest([list(map(file_digest, paths)) for paths in class_folders(source).values()])

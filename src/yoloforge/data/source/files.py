@@ -19,65 +19,77 @@ _HIDDEN = (".", "__MACOSX")
 _PROJECT_OUTPUTS = {"build", "dvc_plots", "mlartifacts", "reports"}
 """A project may share a folder with its dataset, and must not train on its own plots."""
 _ONE_LINE_END = bytes.maketrans(b"\r", b"\n")
-_MOST_EXPANSION, _HARMLESS_BYTES = 100, 2**28
+_MAX_EXPANSION, _HARMLESS_BYTES = 100, 2**28
 _ZIP_ERRORS = (BadZipFile, EOFError, NotImplementedError, RuntimeError, ValueError, zlib.error)
 
 
 class File(NamedTuple):
-    """Plain strings, since pathlib would take longer than decoding the image."""
+    """One file of a dataset, on the disk or in an archive.
+
+    Its paths are plain strings, since pathlib would take longer than decoding the image.
+    """
 
     name: str
-    """Relative to the dataset, with slashes."""
+    """The path relative to the dataset, with slashes."""
     path: str
-    """On the disk, or in the archive."""
+    """The path on the disk, or in the archive."""
     archive: str | None
     stem: str
-    """This and the next two are `folded`."""
+    """The name without its folders and suffix, `casefolded`."""
     suffix: str
+    """The suffix with its dot, `casefolded`."""
     folders: Parts
-    """Innermost first."""
+    """The names of the folders that hold it, innermost first and `casefolded`."""
 
     def __str__(self) -> str:
         return f"{self.archive}/{self.path}" if self.archive else self.path
 
-    def read(self, most: int = -1) -> bytes:
+    def read(self, max_bytes: int = -1) -> bytes:
         if not self.archive:
             with open(self.path, "rb") as file:  # noqa: PTH123
-                return file.read(most)
+                return file.read(max_bytes)
         try:
             with _open_archive(self.archive).open(self.path) as member:
-                return member.read(most)
+                return member.read(max_bytes)
         except _ZIP_ERRORS as error:
             raise DatasetError(f"{self}: {error}; unpack the archive, or fetch it again") from None
 
     def text(self) -> str:
         return as_text(self.read(), self)
 
-    def sniff(self, most: int = -1) -> str:
-        """Its ASCII characters in lower case, whatever the encoding: enough to tell its format."""
-        return self.read(most).translate(_ONE_LINE_END, b"\0").decode("ascii", "ignore").lower()
+    def sniff(self, max_bytes: int = -1) -> str:
+        """Return the file's ASCII characters in lower case, whatever its encoding.
+
+        That is enough to tell its format.
+        """
+        return (
+            self.read(max_bytes).translate(_ONE_LINE_END, b"\0").decode("ascii", "ignore").lower()
+        )
 
 
 def as_text(content: bytes, place: object) -> str:
+    """Decode UTF-8, or the encoding that a byte-order mark gives. An error names `place`."""
     try:
-        return content.decode(json.detect_encoding(content))  # which goes by the byte-order mark
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:
         raise DatasetError(f"{place}: not UTF-8 text; save it again as UTF-8") from None
 
 
-def folded(name: str) -> str:
-    """One spelling of a file's name, in any letter case and as any system writes its accents."""
+def casefolded(name: str) -> str:
+    """Return a file's name in lower case, with its spaces and accents written in one way."""
     return unicodedata.normalize("NFC", name).replace("\xa0", " ").lower()
 
 
 class Names:
-    """Hands out names that no file system takes for one another."""
+    """A source of file names that no file system takes for one another."""
 
     def __init__(self) -> None:
         self._times: Counter[str] = Counter()
 
     def unique(self, name: str) -> str:
-        self._times[key := folded(name)] += 1
+        """Return the name, with a number after it if it was handed out before."""
+        key = casefolded(name)
+        self._times[key] += 1
         return name if self._times[key] == 1 else self.unique(f"{name}_{self._times[key]}")
 
 
@@ -86,23 +98,23 @@ def is_archive(path: Path) -> bool:
 
 
 def files_in(root: Path) -> list[File]:
-    """Every file that is not hidden, in a fixed order."""
+    """Return every file of a folder or archive that is not hidden, in a fixed order."""
     if is_archive(root):
-        return [_file(name, member, str(root)) for name, member in _members(root)]
-    return [
-        _file(prefix + name, f"{folder}/{name}", None)
-        for folder, names in _folders(root)
-        for prefix in ["".join(f"{part}/" for part in folder.relative_to(root).parts)]
-        for name in names
-    ]
+        return [_make_file(name, member, str(root)) for name, member in _members(root)]
+    files = []
+    for folder, names in _folders(root):
+        prefix = "".join(f"{part}/" for part in folder.relative_to(root).parts)
+        files += [_make_file(prefix + name, f"{folder}/{name}", None) for name in names]
+    return files
 
 
 def walk(root: Path) -> Iterator[Path]:
+    """Yield the path of every file under a folder that is not hidden, in a fixed order."""
     return (folder / name for folder, names in _folders(root) for name in names)
 
 
 def _folders(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Follows links, but not in circles."""
+    """Yield each folder with its files' names, following links except those that loop."""
 
     def refuse(error: OSError) -> None:
         raise error
@@ -118,29 +130,29 @@ def _folders(root: Path) -> Iterator[tuple[Path, list[str]]]:
         yield here, sorted(name for name in names if not name.startswith(_HIDDEN))
 
 
-def _file(name: str, path: str, archive: str | None) -> File:
-    *folders, base = folded(name).split("/")
+def _make_file(name: str, path: str, archive: str | None) -> File:
+    *folders, base = casefolded(name).split("/")
     stem, suffix = os.path.splitext(base)  # noqa: PTH122
     return File(name, path, archive, stem, suffix, tuple(reversed(folders)))
 
 
 def _members(path: Path) -> list[tuple[str, str]]:
-    """Each file's name without the one folder that may hold them all, and its full name."""
+    """Return each archived file's name without any one wrapping folder, and its full name."""
     try:
         entries = _open_archive(str(path)).infolist()
     except _ZIP_ERRORS as error:
         raise DatasetError(f"{path}: not a whole zip archive ({error}); fetch it again") from None
     unpacked = sum(entry.file_size for entry in entries)
-    if unpacked > max(_MOST_EXPANSION * path.stat().st_size, _HARMLESS_BYTES):
+    if unpacked > max(_MAX_EXPANSION * path.stat().st_size, _HARMLESS_BYTES):
         raise DatasetError(
-            f"{path}: unpacks to {unpacked / 1e9:.1f} GB, over {_MOST_EXPANSION} times its size; "
+            f"{path}: unpacks to {unpacked / 1e9:.1f} GB, over {_MAX_EXPANSION} times its size; "
             "if you trust it, unpack it and give the folder"
         )
     members = []
     for entry in entries:
         name = entry.filename  # macOS writes it as UTF-8, but does not set the flag that says so
         encoded = name.encode("utf-8" if entry.flag_bits & 0x800 else "cp437")
-        inside = PureWindowsPath(encoded.decode(errors="replace"))  # which takes either slash
+        inside = PureWindowsPath(encoded.decode(errors="replace"))  # splits at either slash
         if inside.anchor or ".." in inside.parts:
             raise DatasetError(f"{path}: {name!r} leads outside the archive; do not trust it")
         if not name.endswith(("/", "\\")) and not any(p.startswith(_HIDDEN) for p in inside.parts):
@@ -149,13 +161,15 @@ def _members(path: Path) -> list[tuple[str, str]]:
     if len(paths) < len(members):
         raise DatasetError(f"{path}: has names that repeat, or are not UTF-8; unpack it yourself")
     wrapped = len({parts[0] for parts in paths}) == 1 and min(map(len, paths)) > 1
-    return [("/".join(parts[wrapped:]), name) for parts, name in sorted(members)]
+    start = 1 if wrapped else 0
+    return [("/".join(parts[start:]), name) for parts, name in sorted(members)]
 
 
 def _open_archive(path: str) -> ZipFile:
-    return _kept_open(path, Path(path).stat().st_mtime_ns)
+    return _cached_archive(path, Path(path).stat().st_mtime_ns)
 
 
 @lru_cache(maxsize=2)
-def _kept_open(path: str, _version: int) -> ZipFile:
+def _cached_archive(path: str, _version: int) -> ZipFile:
+    """Open an archive once for each version of it, since its directory is slow to read."""
     return ZipFile(path)

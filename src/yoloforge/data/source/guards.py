@@ -12,12 +12,18 @@ from yoloforge.utils.files import digest, read_json, write_json
 _SEAL = "yoloforge_hash"
 
 
-def refuse_inside_dataset(out: Path, data: DataParams, option: str) -> None:
-    """Stops if `out` is in a folder that is searched for the dataset's files, even by a link."""
+def dataset_roots(data: DataParams) -> list[Path]:
+    """Return the folders or archives that are searched for the dataset's files.
+
+    They need not exist.
+    """
     images = Path(data.images) if data.images else None
-    roots = [
-        path for path in (root_of(Path(data.source), images), images) if path and path.exists()
-    ]
+    return [root for root in (root_of(Path(data.source), images), images) if root]
+
+
+def refuse_inside_dataset(out: Path, data: DataParams, option: str) -> None:
+    """Raise if `out` is in a folder that is searched for the dataset's files, even by a link."""
+    roots = [root for root in dataset_roots(data) if root.exists()]
     below = {file.parent for root in roots if not is_archive(root) for file in walk(root)}
     folders = {folder.resolve() for folder in {*roots, *below}}
     if inside := folders & {out.resolve(), *out.resolve().parents}:
@@ -27,7 +33,7 @@ def refuse_inside_dataset(out: Path, data: DataParams, option: str) -> None:
 
 
 def refuse_edited(path: Path, labels: Coco, option: str) -> None:
-    """Stops unless the file is as `write_sealed` left it, or holds these same labels."""
+    """Raise unless the file is missing, is as `write_sealed` left it, or holds these labels."""
     if not path.exists():
         return
     try:
@@ -43,5 +49,5 @@ def refuse_edited(path: Path, labels: Coco, option: str) -> None:
 
 
 def write_sealed(path: Path, labels: Coco) -> None:
-    """Writes labels with a hash of their content, by which an edit shows."""
+    """Write labels with a hash of their content, by which an edit shows."""
     write_json(path, labels | {"info": labels["info"] | {_SEAL: digest(labels)}}, indent=None)

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from yoloforge.config.schema import DataParams
 from yoloforge.data.images import IMAGE_SUFFIXES
-from yoloforge.data.source.files import File, Parts, files_in, folded, is_archive
+from yoloforge.data.source.files import File, Parts, casefolded, files_in, is_archive
 from yoloforge.data.source.split_names import FILLER_WORDS, split_named, split_of_folders
 from yoloforge.errors import DatasetError
 
@@ -24,18 +24,18 @@ _UPLOAD = re.compile(r"(?!(?:19|20)\d\d[01]\d[0-3]\d|0000)[0-9a-f]{8}(?:-|__)(.+
 
 
 def written_parts(path: str) -> list[str]:
-    """The parts of a path as a label file writes it, with either slash and in any letter case."""
-    return [part for part in re.split(r"[/\\]", folded(path.strip())) if part.strip(".")]
+    """Return the `casefolded` parts of a path that a label file wrote with either slash."""
+    return [part for part in re.split(r"[/\\]", casefolded(path.strip())) if part.strip(".")]
 
 
 def stem_and_suffix(name: str) -> tuple[str, str]:
-    """Only an image's suffix counts as one, so that `photo.v2` stays whole."""
+    """Split an image's suffix off a name. No other counts, so `photo.v2` stays whole."""
     stem, dot, suffix = name.rpartition(".")
     return (stem, dot + suffix) if dot + suffix in IMAGE_SUFFIXES else (name, "")
 
 
 def root_of(source: Path, images: Path | None) -> Path:
-    """The folder or archive that is searched for a dataset's files, beside `images`."""
+    """Return the folder or archive that is searched for a dataset's files, besides `images`."""
     if source.is_dir() or is_archive(source):
         return source
     has_images_beside = not images and source.parent.name.lower() in _LABEL_FOLDERS
@@ -43,20 +43,25 @@ def root_of(source: Path, images: Path | None) -> Path:
 
 
 class SourceIndex:
-    """`source` is the dataset's folder or archive, or one label file. Images may lie elsewhere."""
+    """A dataset's files, with its images indexed by name and folder.
+
+    `source` is the dataset's folder or archive, or one label file. `images` is where the images
+    lie, if that is elsewhere.
+    """
 
     def __init__(self, source: Path, images: Path | None = None) -> None:
         for path in filter(None, (source, images)):
             if not path.exists():
                 raise DatasetError(f"{path}: no such folder or file; check the dataset's path")
-        self.source = source
+        self.path = source
         self.is_whole = source.is_dir() or is_archive(source)
+        """Whether the source is a whole folder or archive, and not one label file."""
         root = root_of(source, images)
         self.files = [file for file in files_in(root) if not _is_a_runs_output(file)]
         self._named = None if self.is_whole else source.relative_to(root).as_posix()
         self.images = [f for f in (files_in(images) if images else self.files) if _is_image(f)]
 
-        # Indexed so that a thousand clips, each with a frame 0001.jpg, are no slower than one.
+        # These keep look-ups fast among a thousand clips that each have a frame 0001.jpg.
         self._by_tail: dict[Parts, list[File]] = defaultdict(list)
         self._by_stem_in: dict[tuple[str, str], list[File]] = defaultdict(list)
         for image in self.images:
@@ -81,25 +86,29 @@ class SourceIndex:
         return [file for file in self.files if file.suffix in suffixes]
 
     def offered(self, *suffixes: str) -> list[File]:
-        """As `with_suffix`, but a label file that the user named is the only one on offer."""
+        """Return the files with these suffixes, or only the label file that the user named."""
         return [file for file in self.with_suffix(*suffixes) if self._named in (None, file.name)]
 
     def split_named(self, name: str) -> str | None:
-        """Beside something named for train, `test_v2` is a split. Alone, `test_tubes` is not."""
+        """Return the split that a name stands for in this dataset, if any.
+
+        Beside something named for train, `test_v2` is a split. Alone, `test_tubes` is not.
+        """
         return split_named(name, anywhere=self._names_train)
 
     def split(self, file: File) -> str | None:
+        """Return the split that a file's folders are named for, if any."""
         return split_of_folders(file.folders, anywhere=self._names_train)
 
     def split_of_list(self, file: File) -> str | None:
-        """Of a file that labels many images, and may itself be named for a split."""
+        """Return the split of a file that labels many images, by its name or else its folders."""
         return self.split_named(file.stem) or self.split(file)
 
     def has_image_for(self, label_file: File) -> bool:
         return (self._name_meant(label_file.stem)[0],) in self._by_tail
 
     def image_named(self, written: str, label_file: File, split: str | None) -> File | None:
-        """The image that `label_file` calls `written`: the one whose path ends most like it."""
+        """Return the image whose path ends most like the one `written` in `label_file`."""
         name, *folders = reversed(written_parts(written) or [""])
         stem, suffix = self._name_meant(name)
         for depth in range(len(folders), 0, -1):
@@ -112,24 +121,28 @@ class SourceIndex:
         return self._nearest(images, label_file, split)
 
     def image_of(self, label_file: File, written: str = "") -> File | None:
-        """The image with its label file's stem.
+        """Return the image that has its label file's stem, or else the name `written` in it.
 
-        The name `written` in the file goes stale when images are renamed, so it comes second.
+        The written name comes second because it goes stale when images are renamed.
         """
-        split, (stem, suffix) = self.split(label_file), self._name_meant(label_file.stem)
+        split = self.split(label_file)
+        stem, suffix = self._name_meant(label_file.stem)
         images = self._namesakes(stem, label_file, split)
-        suffix = suffix or stem_and_suffix(folded(written.strip()))[1]
+        suffix = suffix or stem_and_suffix(casefolded(written.strip()))[1]
         found = self._nearest(_with_suffix(images, suffix) or images, label_file, split)
         return found or (self.image_named(written, label_file, split) if written else None)
 
     def _namesakes(self, stem: str, label_file: File, split: str | None) -> list[File]:
-        """Where the labels' subfolder or split has images of its own, no others can be meant."""
-        own = self._image_folders.intersection(label_file.folders)
-        pools = [self._by_stem_in.get((stem, name), []) for name in own]
+        """Return the images with this stem that the label file could mean.
+
+        Where its subfolder or split has images of its own, no others can be meant.
+        """
+        shared_folders = self._image_folders.intersection(label_file.folders)
+        pools = [self._by_stem_in.get((stem, name), []) for name in shared_folders]
         return [
             image
             for image in min(pools, key=len, default=self._by_tail.get((stem,), []))
-            if own.issubset(image.folders)
+            if shared_folders.issubset(image.folders)
             and (split not in self._splits_with_images or self.split(image) in (split, None))
         ]
 
@@ -138,7 +151,7 @@ class SourceIndex:
         return set(filter(None, map(self.split, self.images)))
 
     def _name_meant(self, name: str) -> tuple[str, str]:
-        """Its stem and suffix, or for a file that went through Label Studio, its original's."""
+        """Return a name's stem and suffix, undoing what a Label Studio upload did to the stem."""
         stem, suffix = stem_and_suffix(name)
         if (stem,) not in self._by_tail and (upload := _UPLOAD.fullmatch(stem)):
             stem = self._by_upload_name.get(_as_uploaded(upload[1]), stem)
@@ -149,9 +162,10 @@ class SourceIndex:
         stems = defaultdict(set)
         for image in self.images:
             stems[_as_uploaded(image.stem)].add(image.stem)
-        return {name: min(own) for name, own in stems.items() if len(own) == 1}
+        return {name: min(alike) for name, alike in stems.items() if len(alike) == 1}
 
     def _nearest(self, images: list[File], label_file: File, split: str | None) -> File | None:
+        """Return the image whose split and folders best match the label file's. Raise on a tie."""
         if len(images) < 2:
             return next(iter(images), None)
 
@@ -173,11 +187,12 @@ def _with_suffix(images: list[File], suffix: str) -> list[File]:
 
 
 def _as_uploaded(stem: str) -> str:
+    """Return a stem as Label Studio rewrites it on upload."""
     return re.sub(r"[^-\w.]", "", unquote(stem).replace(" ", "_"))
 
 
 def _is_a_runs_output(file: File) -> bool:
-    """Other trainers leave plots and predictions in runs/detect/, and those are no labels."""
+    """Return whether a file is a plot or prediction that another trainer left in runs/detect/."""
     return "runs" in file.folders and not {"detect", "segment"}.isdisjoint(file.folders)
 
 
