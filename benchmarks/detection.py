@@ -1,6 +1,7 @@
-"""From image file to boxes: our exports and ultralytics' nano models as ONNX, in turns.
+"""The time from image file to boxes of our exports and of ultralytics' nano models as ONNX.
 
-It takes the peers that time_to_accuracy.py has trained, and trains ours at their input size.
+They run in turns. It takes the peers that time_to_accuracy.py has trained, and trains ours at their
+input size.
 """
 
 import argparse
@@ -29,14 +30,16 @@ from yoloforge.utils.processes import run_program
 _TURNS = 30
 _CONFIDENCE = 0.25
 _SETTLING_S = 0.2
-"""For the threads of the one before to stop spinning."""
+"""The pause before each turn, in which the last contender's threads stop spinning."""
 
 
 class Contender(NamedTuple):
+    """A model that is ready to be timed, with its COCO results on the test images."""
+
     size: Sequence[int]
     detections: list[dict]
     one_pass: Callable[[], list[float]]
-    """Gives the median milliseconds of the network, and from file to boxes."""
+    """A function that gives the median milliseconds of the network, and from file to boxes."""
 
 
 def main() -> None:
@@ -45,21 +48,29 @@ def main() -> None:
     parser.add_argument("dataset", metavar="PATH:SIDE", help="as it was given there")
     parser.add_argument("--minutes", type=float, default=10, help="that the peers were given")
     arguments = parser.parse_args()
-    work, (source, side) = arguments.work.resolve(), arguments.dataset.rsplit(":", 1)
-    arena = Arena(Path(source).resolve(), folder := work / Path(source).name, int(side))
-    python, files = install_peers(work / "peers"), sorted(folder.glob("whole/images/test/*"))
+    work = arguments.work.resolve()
+    source, side = arguments.dataset.rsplit(":", 1)
+    folder = work / Path(source).name
+    arena = Arena(Path(source).resolve(), folder, int(side))
+    python = install_peers(work / "peers")
+    files = sorted(folder.glob("whole/images/test/*"))
     settings = [f"model.resolution={side}", "export.int8=true"]
     train = partial(ours, arena, "same-input", arguments.minutes, settings)
     trained = kept(arena, "same-input", arguments.minutes, train)
     console.say(f"Ours trained for {trained.epochs} epochs in {trained.seconds:.0f} s.")
 
     exports = exports_of(folder / "same-input")
-    contenders = {name: our_turn(detector, arena, files) for name, detector in exports.items()}
+    contenders = {
+        name: export_contender(detector, arena, files) for name, detector in exports.items()
+    }
     size = exports["ONNX"].spec.input_size
     with ExitStack() as stack:
         for model in (model for model, trainer in PEERS.items() if trainer == "ultralytics"):
-            if (out := folder / f"{model}-whole").exists():
-                contenders[model] = stack.enter_context(their_turn(out, size, python, arena, files))
+            out = folder / f"{model}-whole"
+            if out.exists():
+                contenders[model] = stack.enter_context(
+                    peer_contender(out, size, python, arena, files)
+                )
         times: dict[str, list[list[float]]] = {name: [] for name in contenders}
         for name in console.track(_TURNS * list(times), "Timing", _TURNS * len(times)):
             time.sleep(_SETTLING_S)
@@ -82,6 +93,7 @@ def main() -> None:
 
 
 def exports_of(project: Path) -> dict[str, Detector]:
+    """Load each of a project's exported files, and its unfused model."""
     files = {"fused": "model.safetensors", "ONNX": "model.onnx", "INT8": "model.int8.onnx"}
     loaded = {name: Detector.load(project / "build/export" / file) for name, file in files.items()}
     unfused = load_network(project / "build/train/weights.safetensors")
@@ -89,7 +101,9 @@ def exports_of(project: Path) -> dict[str, Detector]:
     return {"unfused": Detector(in_pytorch(unfused), unfused.spec), **loaded}
 
 
-def our_turn(detector: Detector, arena: Arena, files: list[Path]) -> Contender:
+def export_contender(detector: Detector, arena: Arena, files: list[Path]) -> Contender:
+    """Return one of our exports as a contender."""
+
     def timed(record: list[float], function: Callable, *arguments: object) -> object:
         began = time.perf_counter()
         result = function(*arguments)
@@ -97,21 +111,24 @@ def our_turn(detector: Detector, arena: Arena, files: list[Path]) -> Contender:
         return result
 
     def one_pass() -> list[float]:
-        in_network, whole = [], []
+        in_network = []
+        whole = []
         watched = Detector(partial(timed, in_network, detector.runtime), detector.spec)
         for file in files:
             timed(whole, watched, file, _CONFIDENCE)
         return list(map(statistics.median, (in_network, whole)))
 
     ids = arena.split("test").class_ids
-    found = [detector(file, SCORING_CONFIDENCE).as_coco(int(file.stem), ids) for file in files]
-    return Contender(detector.spec.input_size, [row for rows in found for row in rows], one_pass)
+    results = [detector(file, SCORING_CONFIDENCE).as_coco(int(file.stem), ids) for file in files]
+    return Contender(detector.spec.input_size, [row for rows in results for row in rows], one_pass)
 
 
 @contextmanager
-def their_turn(
+def peer_contender(
     out: Path, size: Sequence[int], python: Path, arena: Arena, files: list[Path]
 ) -> Iterator[Contender]:
+    """Yield a peer as a contender, which runs in a process of its own environment."""
+
     def one_pass() -> list[float]:
         print(_CONFIDENCE, file=peer.stdin, flush=True)
         return json.loads(peer.stdout.readline())
@@ -122,7 +139,8 @@ def their_turn(
         "files": list(map(str, files)),
     }
     command = [python, Path(__file__).with_name("peers") / "detect.py", json.dumps(order)]
-    settings, ids = os.environ | peer_settings(out), list(arena.split("test").class_ids.values())
+    settings = os.environ | peer_settings(out)
+    ids = list(arena.split("test").class_ids.values())
     with (
         (out / "log").open("a") as log,
         Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True, env=settings) as peer,

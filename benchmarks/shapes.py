@@ -17,8 +17,8 @@ from yoloforge import Detector
 from yoloforge.data.shards import Split
 from yoloforge.evaluation.coco_scores import score
 from yoloforge.export.onnx_file import graph_of, save_onnx
-from yoloforge.inference.postprocessing import SCORING_CONFIDENCE, postprocess
-from yoloforge.inference.runtimes import as_input
+from yoloforge.inference.detector import detect_in_window
+from yoloforge.inference.postprocessing import SCORING_CONFIDENCE
 from yoloforge.models.weights import load_network
 from yoloforge.structures.detections import Detections
 from yoloforge.structures.window import Window
@@ -27,7 +27,7 @@ from yoloforge.utils.processes import run_program
 
 _TURNS = 20
 _SETTLING_S = 0.2
-"""For the threads of the one before to stop spinning."""
+"""The pause before each turn, in which the last contender's threads stop spinning."""
 
 Detect = Callable[[Image.Image, float], Detections]
 
@@ -36,7 +36,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("project", type=Path, help="after `dvc repro`, on landscape images")
     build = parser.parse_args().project / "build"
-    test, exported = Split(build / "dataset", "test"), Detector.load(build / "export/model.onnx")
+    test = Split(build / "dataset", "test")
+    exported = Detector.load(build / "export/model.onnx")
     contenders = {
         "the export": exported,
         "shrunk to its rectangle": in_one_input(exported),
@@ -48,8 +49,9 @@ def main() -> None:
     cases = (landscapes, test.coco), (portraits, test.coco | {"annotations": turned})
 
     def ap(detect: Detect, images: list[Image.Image], labels: dict) -> str:
-        found = zip((detect(i, SCORING_CONFIDENCE) for i in images), test.images, strict=True)
-        results = [r for own, entry in found for r in own.as_coco(entry["id"], test.class_ids)]
+        results = []
+        for image, entry in zip(images, test.images, strict=True):
+            results += detect(image, SCORING_CONFIDENCE).as_coco(entry["id"], test.class_ids)
         return f"{score(labels, results).scores['ap']:.4f}"
 
     times = {(name, case): [] for name in contenders for case in (0, 1)}
@@ -72,26 +74,27 @@ def main() -> None:
 
 
 def in_one_input(detector: Detector) -> Detect:
-    """As a runtime does that gives every image the usual input."""
+    """Return a function that gives every image the usual input, as a runtime of one size does."""
 
     def detect(image: Image.Image, confidence: float) -> Detections:
-        frame = Window(image.size, detector.spec.input_size)
-        boxes, scores = detector.runtime(as_input(frame.pixels(image)[None]))
-        return postprocess(boxes[0], scores[0], frame, detector.spec, confidence)
+        window = Window(image.size, detector.spec.input_size)
+        return detect_in_window(detector, image, window, confidence)
 
     return detect
 
 
 def as_square(weights: Path) -> Detector:
+    """Export a safetensors file's network with a square input, and load that."""
     network = load_network(weights)
     network.spec = replace(network.spec, extent=(1.0, 1.0))
     with tempfile.TemporaryDirectory() as scratch:
-        save_onnx(graph_of(network), network.spec, file := Path(scratch, "model.onnx"))
+        file = Path(scratch, "model.onnx")
+        save_onnx(graph_of(network), network.spec, file)
         return Detector.load(file)
 
 
 def milliseconds(detect: Detect, images: list[Image.Image]) -> float:
-    """From a decoded image to boxes."""
+    """Return the mean time from a decoded image to its boxes."""
     time.sleep(_SETTLING_S)
     began = time.perf_counter()
     for image in images:

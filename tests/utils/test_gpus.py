@@ -1,8 +1,9 @@
 import re
+import sys
 
 import pytest
 import torch
-from support import easy_dataset, unusable_gpu, write, yoloforge
+from support import easy_dataset, run, unusable_gpu, write, yoloforge
 
 from yoloforge.config.loading import load_params
 from yoloforge.training.devices import best_device
@@ -25,11 +26,12 @@ def ones(*shape, device, plain=torch.ones):
     if CARDS[device.index][1:] < (7, 5):
         raise RuntimeError("CUDA error: no kernel image is available for execution\\nMore advice")
     if CARDS[device.index][0] == "H100":
-        raise RuntimeError("CUDA error: out of memory")  # which is another job's doing
+        raise RuntimeError("CUDA error: out of memory")  # Another job holds it.
     return plain(*shape)
 
 
-torch.cuda.get_device_properties, torch.ones = properties, ones
+torch.cuda.get_device_properties = properties
+torch.ones = ones
 """
 
 
@@ -41,9 +43,8 @@ def found_anew():
 
 
 def test_a_card_that_runs_no_kernel_is_named_and_hidden_from_workers(tmp_path, monkeypatch):
-    monkeypatch.setenv(
-        "PYTHONPATH", str(write(tmp_path / "sitecustomize.py", OLD_CARD_AND_NEW).parent)
-    )
+    write(tmp_path / "sitecustomize.py", OLD_CARD_AND_NEW)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,2,7")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     gpus = find_gpus()
@@ -56,6 +57,23 @@ def test_a_card_that_runs_no_kernel_is_named_and_hidden_from_workers(tmp_path, m
     )
     assert gpus.environment == {"CUDA_VISIBLE_DEVICES": "2,7"}
     assert best_device() == torch.device("cuda", 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows its drivers as files")
+@pytest.mark.parametrize("has_driver", [False, True])
+def test_pytorch_is_loaded_only_on_a_machine_with_a_driver(tmp_path, has_driver):
+    driver = tmp_path / "nvidiactl"
+    if has_driver:
+        driver.touch()
+    script = f"""
+import sys
+from yoloforge.utils import gpus
+gpus._DRIVER_FILES = [{str(driver)!r}]
+gpus.find_gpus()
+print("torch" in sys.modules)
+"""
+    done = run(sys.executable, "-c", script, env={"PATH": str(tmp_path)})
+    assert done.stdout == f"{has_driver}\n"
 
 
 def test_a_mac_trains_on_its_cpu(monkeypatch):

@@ -1,4 +1,4 @@
-"""`predict`."""
+"""The `predict` command."""
 
 import sys
 import tempfile
@@ -10,9 +10,9 @@ from pathlib import Path
 from yoloforge.data.label_export import LabelFormat
 from yoloforge.errors import DatasetError, YoloforgeError, listing
 from yoloforge.inference.detector import Detector
-from yoloforge.inference.predictions import Prediction, predictions
+from yoloforge.inference.predictions import Prediction, predict_items
 from yoloforge.inference.sources import items_in
-from yoloforge.inference.writers import RESULTS_FILE, saved
+from yoloforge.inference.writers import RESULTS_FILE, write_predictions
 from yoloforge.utils import console
 from yoloforge.utils.files import json_list
 
@@ -20,22 +20,27 @@ _FILES_LISTED = 20
 
 
 class _Tally:
-    """Of all files, and of the first few by themselves."""
+    """Counts of detections by class: in all files, and in each of the first few."""
 
     def __init__(self) -> None:
-        self.pictures = self.begun = self.unread = 0
-        self.found: Counter[str] = Counter()
+        self.images = 0
+        """The number of images and video frames."""
+        self.files_begun = 0
+        self.files_unread = 0
+        self.total: Counter[str] = Counter()
         self.by_file: dict[Path | None, Counter[str]] = {}
 
     def add(self, prediction: Prediction) -> None:
-        self.pictures += 1
-        self.begun += not prediction.frame
-        self.found.update(prediction.detections.labels)
+        labels = prediction.detections.labels
+        self.images += 1
+        if not prediction.frame:
+            self.files_begun += 1
+        self.total.update(labels)
         if len(self.by_file) < _FILES_LISTED or prediction.file in self.by_file:
-            self.by_file.setdefault(prediction.file, Counter()).update(prediction.detections.labels)
+            self.by_file.setdefault(prediction.file, Counter()).update(labels)
 
     def fail(self, reason: str) -> None:
-        self.unread += 1
+        self.files_unread += 1
         console.warn(reason)
 
 
@@ -47,30 +52,35 @@ def predict(
     labels: LabelFormat | None,
     as_json: bool,
 ) -> None:
+    """Detect in the sources, print or write the results, and raise if a file was unreadable."""
     if labels and not out:
         raise YoloforgeError("--labels needs --out, a new folder for the images and their labels")
-    files, tally = sum(1 for _ in items_in(sources, out)), _Tally()
+    files = sum(1 for _ in items_in(sources, out))
+    tally = _Tally()
     with ExitStack() as stack:
         bar = stack.enter_context(console.ProgressBar("Detecting in file", files))
         items = items_in(sources, out)
-        found = predictions(partial(detector, confidence=confidence), items, tally.fail)
+        predictions = predict_items(partial(detector, confidence=confidence), items, tally.fail)
         if out:
-            found = stack.enter_context(closing(saved(found, out, labels, detector.spec.classes)))
+            written = write_predictions(predictions, out, labels, detector.spec.classes)
+            predictions = stack.enter_context(closing(written))
         emit = stack.enter_context(json_list(sys.stdout)) if as_json else None
-        for prediction in found:
+        for prediction in predictions:
             tally.add(prediction)
             note = f"frame {prediction.frame:,}" if prediction.frame else ""
-            bar.show(min(tally.begun + tally.unread, files), note)
+            bar.show(min(tally.files_begun + tally.files_unread, files), note)
             if emit:
                 emit(prediction.as_json())
-    if tally.pictures and not as_json:
+    if tally.images and not as_json:
         _show(tally, out, labels)
-    if tally.unread:
-        raise DatasetError(f"{tally.unread:,} of {files:,} files could not be read; see above")
+    if tally.files_unread:
+        raise DatasetError(
+            f"{tally.files_unread:,} of {files:,} files could not be read; see above"
+        )
 
 
 def load(model: str, resolution: int | None = None) -> Detector:
-    """From a file, or from the project's MLflow registry."""
+    """Load a detector from a file, or by a `models:/` address from the MLflow registry."""
     if not model.startswith("models:/"):
         return Detector.load(model, resolution)
     from yoloforge.integrations.mlflow.registry import fetch  # MLflow takes seconds to load
@@ -85,13 +95,13 @@ def load(model: str, resolution: int | None = None) -> Detector:
 
 
 def _show(tally: _Tally, out: Path | None, labels: LabelFormat | None) -> None:
-    def counted(found: Counter[str]) -> str:
-        return ", ".join(f"{n:,} {label}" for label, n in found.most_common()) or "nothing"
+    def counted(counts: Counter[str]) -> str:
+        return ", ".join(f"{n:,} {label}" for label, n in counts.most_common()) or "nothing"
 
-    lines = [f"{file}: {counted(found)}" for file, found in tally.by_file.items()]
-    if tally.pictures > 1:
-        first = " The first files:" * (len(lines) == _FILES_LISTED)
-        total = f"In {tally.pictures:,} images and frames: {counted(tally.found)}."
+    lines = [f"{file}: {counted(counts)}" for file, counts in tally.by_file.items()]
+    if tally.images > 1:
+        first = " The first files:" if len(lines) == _FILES_LISTED else ""
+        total = f"In {tally.images:,} images and frames: {counted(tally.total)}."
         lines = [total + first + listing(lines)]
     console.say(lines[0])
     if labels:

@@ -1,1 +1,1 @@
-"""Writes, checks and measures the deployable files: safetensors, ONNX and INT8."""
+"""The deployable files, safetensors, ONNX and INT8, and their checks and measurements."""

@@ -1,5 +1,6 @@
-"""Turns a trained network into the deployable files, and proves that they agree with it."""
+"""The float files of a trained network, and the drift check that they agree with it."""
 
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -15,7 +16,13 @@ from yoloforge.data.shards import Split
 from yoloforge.errors import ModelError
 from yoloforge.export.onnx_file import graph_of, save_onnx
 from yoloforge.inference.dynamic_onnx import with_dynamic_size
-from yoloforge.inference.runtimes import Array, as_input, dynamic_session, in_pytorch, load_runtime
+from yoloforge.inference.runtimes import (
+    Array,
+    dynamic_session,
+    in_pytorch,
+    load_runtime,
+    preprocess,
+)
 from yoloforge.models.network import Network
 from yoloforge.models.spec import ModelSpec
 from yoloforge.models.weights import save_network
@@ -24,7 +31,7 @@ from yoloforge.utils import console
 from yoloforge.utils.files import atomic_write
 
 MAX_BOX_DRIFT_PX = 0.05
-"""In pixels of the input: half a pixel of an image that is ten times as large."""
+"""The most that a box may move, in input pixels: half a pixel of an image ten times as large."""
 MAX_SCORE_DRIFT = 1e-3
 
 _FITTING_SHARE = 0.98
@@ -32,10 +39,12 @@ _FITTING_SHARE = 0.98
 
 
 class ExportFiles(NamedTuple):
+    """The paths of the float files."""
+
     weights: Path
     onnx: Path
     dynamic: Path
-    """The same as `onnx` where that is square, since a square holds any image at its scale."""
+    """The ONNX file for any size. A square holds any image at its scale, so it is then a copy."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class Drift:
 
 
 def extent_for(spec: ModelSpec, train: Split) -> tuple[float, float]:
-    """The shares of a square's width and height that these images need."""
+    """Return the shares of a square's width and height that the training images need."""
     sizes = np.array([train.size(index) for index in range(len(train))])
     shares = np.quantile(sizes / sizes.max(1, keepdims=True), _FITTING_SHARE, 0, method="higher")
     # Darknet's passthrough moves values across the map, in a way that depends on its shape.
@@ -59,7 +68,7 @@ def extent_for(spec: ModelSpec, train: Split) -> tuple[float, float]:
 
 
 def shaped_graph(trained: Network, train: Split, params: ExportParams) -> onnx.ModelProto:
-    """Gives `trained` the input that suits these images, and returns its graph."""
+    """Give `trained` the input shape that suits the training images, and return its ONNX graph."""
     square = trained.spec
     if params.rectangle:
         trained.spec = replace(square, extent=extent_for(square, train))
@@ -72,8 +81,8 @@ def shaped_graph(trained: Network, train: Split, params: ExportParams) -> onnx.M
 
 
 def inputs(images: Iterable[Image.Image], size: tuple[int, int]) -> Iterator[Array]:
-    """Each image as a batch of one."""
-    return (as_input(Window(image.size, size).pixels(image)[None]) for image in images)
+    """Yield each image as a batch of one input of this size."""
+    return (preprocess(image, Window(image.size, size)) for image in images)
 
 
 def export(
@@ -84,19 +93,24 @@ def export(
     *,
     nms: bool,
 ) -> None:
-    """Writes all the files, or none if one drifts from `trained` on these images."""
-    fused, run, size = trained.fused(), in_pytorch(trained), trained.spec.input_size
-    batches = list(filter(len, np.split(np.concatenate(list(inputs(images, size))), [1])))
-    batches += inputs(images[:1], size[::-1])
-    wanted = list(map(run, batches))
+    """Write all the files, or none if one drifts from `trained` on these images."""
+    fused = trained.fused()
+    spec = fused.spec
+    batches = _drift_batches(images, spec)
+    expected = list(map(in_pytorch(trained), batches))
     with ExitStack() as stack:
         drafts = {path: stack.enter_context(atomic_write(path)) for path in files}
         save_network(fused, drafts[files.weights])
-        save_onnx(graph, fused.spec, drafts[files.onnx], nms=nms)
-        dynamic = graph if fused.spec.is_square else with_dynamic_size(graph, fused.spec)
-        save_onnx(dynamic, fused.spec, drafts[files.dynamic], nms=nms)
-        for path, draft in drafts.items():
-            if not (drift := _drift(draft, batches, wanted)).is_small:
+        save_onnx(graph, spec, drafts[files.onnx], nms=nms)
+        distinct = [files.weights, files.onnx]
+        if spec.is_square:
+            shutil.copyfile(drafts[files.onnx], drafts[files.dynamic])
+        else:
+            save_onnx(with_dynamic_size(graph, spec), spec, drafts[files.dynamic], nms=nms)
+            distinct.append(files.dynamic)
+        for path in distinct:
+            drift = _drift(drafts[path], batches, expected)
+            if not drift.is_small:
                 raise ModelError(
                     f"{path} drifts from the trained model: boxes by {drift.box_px:.2g} px (limit "
                     f"{MAX_BOX_DRIFT_PX}) and scores by {drift.score:.2g} (limit "
@@ -104,10 +118,21 @@ def export(
                 )
 
 
-def _drift(exported: Path, batches: list[Array], wanted: list[tuple[Array, Array]]) -> Drift:
+def _drift_batches(images: list[Image.Image], spec: ModelSpec) -> list[Array]:
+    """Return a batch of the first image, one of the others, and the first in a turned input."""
+    first, *others = inputs(images, spec.input_size)
+    batches = [first]
+    if others:
+        batches.append(np.concatenate(others))
+    if not spec.is_square:
+        batches += inputs(images[:1], spec.input_size[::-1])
+    return batches
+
+
+def _drift(exported: Path, batches: list[Array], expected: list[tuple[Array, Array]]) -> Drift:
     runtime, _ = load_runtime(exported)
     gaps = [
         [np.abs(a - b).max() for a, b in zip(outputs, runtime(batch), strict=True)]
-        for batch, outputs in zip(batches, wanted, strict=True)
+        for batch, outputs in zip(batches, expected, strict=True)
     ]
     return Drift(*np.max(gaps, axis=0).tolist())

@@ -11,7 +11,7 @@ from yoloforge.config.schema import ExportParams
 from yoloforge.data.shards import Split
 from yoloforge.errors import ModelError
 from yoloforge.export.exporter import inputs
-from yoloforge.export.measurement import MOST_IMAGES, Measurement, measure
+from yoloforge.export.measurement import MOST_IMAGES, Measurement, measure_onnx
 from yoloforge.export.onnx_file import save_onnx
 from yoloforge.inference.dynamic_onnx import heads_and_decoding
 from yoloforge.inference.runtimes import Array
@@ -30,20 +30,22 @@ def export_int8(
     val: Split,
     path: Path,
     params: ExportParams,
-) -> Measurement:
-    """Writes the file, unless it loses too much AP."""
-    images = train.some_images(count := min(len(train), _CALIBRATION_IMAGES))
+) -> tuple[Measurement, float]:
+    """Write the INT8 file unless it loses too much AP, and return its measurement and that loss."""
+    count = min(len(train), _CALIBRATION_IMAGES)
+    images = train.some_images(count)
     batches = inputs(console.track(images, "Calibrating", count), spec.input_size)
     with atomic_write(path) as draft:
         save_onnx(quantised(graph, batches), spec, draft, nms=params.nms)
-        in_int8 = measure(draft, val, val.spread(MOST_IMAGES))
-        if (lost := (in_float.ap or 0) - (in_int8.ap or 0)) > params.int8_max_loss:
+        in_int8 = measure_onnx(draft, val, val.spread(MOST_IMAGES))
+        lost = round((in_float.ap or 0) - (in_int8.ap or 0), 6)
+        if lost > params.int8_max_loss:
             raise ModelError(
                 f"INT8 loses {lost:.2g} of val AP ({in_float.ap} to {in_int8.ap}), and the limit "
                 f"is {params.int8_max_loss:g}; raise export.int8_max_loss, or set export.int8 to "
                 "false"
             )
-    return in_int8
+    return in_int8, lost
 
 
 class _Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -55,17 +57,19 @@ class _Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
 
 
 def quantised(graph: onnx.ModelProto, batches: Iterable[Array]) -> onnx.ModelProto:
-    """Each activation's range is that which it takes on `batches`."""
+    """Return a graph in INT8, with each activation's range calibrated on `batches`."""
     with tempfile.TemporaryDirectory() as scratch:
-        onnx.save(graph, source := Path(scratch, "float.onnx"))
+        source = Path(scratch, "float.onnx")
+        result = Path(scratch, "int8.onnx")
+        onnx.save(graph, source)
         quantization.quantize_static(
             source,
-            result := Path(scratch, "int8.onnx"),
+            result,
             _Calibration(batches),
             per_channel=True,
-            reduce_range=True,  # or sums overflow on processors without VNNI
+            reduce_range=True,  # Sums of full 8-bit weights overflow on processors without VNNI.
             activation_type=quantization.QuantType.QUInt8,
-            # They mix boxes and scores, which no one scale suits.
+            # These nodes mix boxes and scores, which no one scale suits.
             nodes_to_exclude=[node.name for node in heads_and_decoding(graph.graph)],
         )
         return onnx.load(result)

@@ -4,28 +4,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from yoloforge.data.shards import Coco, Split
 from yoloforge.evaluation.average_precision import standard_aps
 from yoloforge.evaluation.matching import Entries, Matches
-from yoloforge.export.latency import milliseconds
+from yoloforge.export.latency import runtime_ms
 from yoloforge.inference.detector import Detector
-from yoloforge.inference.runtimes import in_pytorch
+from yoloforge.inference.runtimes import Runtime, in_pytorch
 from yoloforge.inference.split_results import results_in
 from yoloforge.models.cost import cost_of
 from yoloforge.models.network import Network
 from yoloforge.models.spec import ModelSpec
 
 MOST_IMAGES = 500
-"""Each model sees the same ones, so these tell a small difference between two."""
+"""The most val images that a file is scored on. All files see the same, so a small gap shows."""
 
-_CPU_GFLOP, _FEWEST_IMAGES = 1000, 32
-_TIMING_S = 0.3
+_CPU_GFLOP = 1000
+_FEWEST_IMAGES = 32
+_TIMING_S = 0.1
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """One model file's val scores, size and latency."""
+
     ap: float | None
     ap50: float | None
     bytes: int
@@ -33,31 +34,33 @@ class Measurement:
     """The latency of the network alone, for one image, on the CPU."""
 
 
-def measure(file: Path, val: Split, indices: Sequence[int]) -> Measurement:
-    """Scores an ONNX file on these images, and times it."""
+def measure_onnx(file: Path, val: Split, indices: Sequence[int]) -> Measurement:
+    """Score an ONNX file on the images at `indices`, and time it."""
     detector = Detector.load(file)
-    return _measurement(file, detector, val.part(indices), results_in(detector, val, indices))
+    results = results_in(detector, val, indices)
+    return _measure(file, detector.runtime, detector.spec, val.part(indices), results)
 
 
 def measure_network(
     file: Path, network: Network, val: Split, indices: Sequence[int], results: Entries
 ) -> Measurement:
-    """Scores the network of that file by its results in these images, and times it."""
+    """Score a file's network by its `results` in the images at `indices`, and time it."""
     labels = val.part(indices)
-    ids = {image["id"] for image in labels["images"]}
-    detector = Detector(in_pytorch(network.cpu()), network.spec)
-    return _measurement(file, detector, labels, [r for r in results if r["image_id"] in ids])
+    image_ids = {image["id"] for image in labels["images"]}
+    results = [result for result in results if result["image_id"] in image_ids]
+    return _measure(file, in_pytorch(network.cpu()), network.spec, labels, results)
 
 
 def images_for_a_cpu(spec: ModelSpec) -> int:
-    """How many images a CPU scores with this model in some seconds."""
+    """Return how many images a CPU scores with this model in some seconds."""
     return min(max(round(_CPU_GFLOP / cost_of(spec).gflops), _FEWEST_IMAGES), MOST_IMAGES)
 
 
-def _measurement(file: Path, detector: Detector, labels: Coco, results: Entries) -> Measurement:
-    grey = np.full((1, 3, *detector.spec.input_size[::-1]), 0.5, np.float32)
+def _measure(
+    file: Path, runtime: Runtime, spec: ModelSpec, labels: Coco, results: Entries
+) -> Measurement:
     return Measurement(
         **standard_aps(Matches.of(labels, results)),
         bytes=file.stat().st_size,
-        ms=milliseconds(lambda: detector.runtime(grey), _TIMING_S),
+        ms=runtime_ms(runtime, spec.input_size, _TIMING_S),
     )

@@ -1,16 +1,15 @@
-"""A fused network as an ONNX file that says how it is used, with or without suppression."""
+"""A fused network as an ONNX file that says how it is used, with or without NMS."""
 
 import json
-import warnings
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxscript  # noqa: F401  (PyTorch exports through it, so the fingerprint must see it)
-import torch
 
 from yoloforge.config.catalogue import coarsest_stride
 from yoloforge.config.schema import ExportParams
+from yoloforge.export.folding import fold_constants
+from yoloforge.export.tracing import LAST_OPSET, trace
 from yoloforge.inference.postprocessing import NMS_IOU
 from yoloforge.models.network import InferenceModel, Network
 from yoloforge.models.spec import ModelSpec
@@ -27,32 +26,25 @@ _PREPROCESSING = {
 
 
 def graph_of(network: Network, opset: int = ExportParams.opset) -> onnx.ModelProto:
-    width, height = network.spec.input_size
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        program = torch.onnx.export(
-            InferenceModel(network),
-            (torch.zeros(2, 3, height, width),),
-            input_names=["images"],
-            output_names=["boxes", "scores"],
-            dynamic_shapes=({0: "batch"},),
-            opset_version=opset,
-            verbose=False,
-        )
-    assert program is not None
-    model = program.model_proto
-    for node in model.graph.node:
-        del node.metadata_props[:]  # stack traces, with this machine's paths
+    """Return the ONNX graph of a network and its decoder, for its usual input and any batch."""
+    model = trace(InferenceModel(network), network.spec.input_size, min(opset, LAST_OPSET))
+    fold_constants(model)
+    if opset > LAST_OPSET:
+        model = onnx.version_converter.convert_version(model, opset)
+        model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)
     return model
 
 
 def save_onnx(graph: onnx.ModelProto, spec: ModelSpec, path: Path, *, nms: bool = False) -> None:
-    (model := onnx.ModelProto()).CopyFrom(graph)
+    """Write a graph with metadata that says how to use it, and with `nms` a third output."""
+    model = onnx.ModelProto()
+    model.CopyFrom(graph)
     if nms:
         tail = _nms_graph(spec)
         model.graph.node.extend(tail.node)
         model.graph.initializer.extend(tail.initializer)
         model.graph.output.extend(tail.output)
-    facts = {
+    metadata = {
         "classes": spec.classes,
         "input_size": dict(zip(("width", "height"), spec.input_size, strict=True)),
         "stride": coarsest_stride(spec.name),
@@ -61,17 +53,21 @@ def save_onnx(graph: onnx.ModelProto, spec: ModelSpec, path: Path, *, nms: bool 
         "nms_iou": NMS_IOU,
         "max_detections": spec.max_detections,
     }
-    texts = {key: json.dumps(value) for key, value in facts.items()}
+    texts = {key: json.dumps(value) for key, value in metadata.items()}
     onnx.helper.set_model_props(model, texts | spec.to_metadata())
     onnx.save(model, path)
 
 
 def _nms_graph(spec: ModelSpec) -> onnx.GraphProto:
-    """Gives rows of x1, y1, x2, y2, score and class, surest first, and then rows of zeros."""
+    """Return the nodes that add the output `detections` to `boxes` and `scores`.
+
+    It has rows of x1, y1, x2, y2, score and class, highest score first, and then rows of zeros.
+    """
     most = spec.max_detections
-    below = np.nextafter(np.float32(spec.confidence), np.float32(0))  # ONNX keeps what is above
+    # NonMaxSuppression keeps only scores above its threshold, and we keep equal ones too.
+    below = np.nextafter(np.float32(spec.confidence), np.float32(0))
     graph = onnx.parser.parse_graph(f"""
-        suppression (boxes, scores) => (float[batch, {most}, 6] detections)
+        nms (boxes, scores) => (float[batch, {most}, 6] detections)
         <
             int64[1] most = {{{most}}}, int64[4] room = {{0, 0, 0, {most}}},
             float[1] iou = {{{NMS_IOU}}}, float[1] below = {{{below:.12f}}}, float zero = {{0}},

@@ -1,1 +1,1 @@
-"""Runs an exported model. For an ONNX file it imports no PyTorch."""
+"""Detection with an exported model. For an ONNX file it imports no PyTorch."""

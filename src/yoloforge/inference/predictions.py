@@ -1,4 +1,4 @@
-"""Pictures with what was found in them."""
+"""Images and video frames, each with its detections."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -7,27 +7,31 @@ from typing import Any
 from PIL import Image
 
 from yoloforge.errors import DatasetError
-from yoloforge.inference.sources import Item, Picture, pictures_of
+from yoloforge.inference.sources import SourceImage, SourceItem, images_of
 from yoloforge.structures.detections import Detections
 from yoloforge.utils.drawing import class_colour, draw_boxes
 
 OnError = Callable[[str], object]
-"""Is told of each file that cannot be read, and why."""
+"""A function that is told of each file that cannot be read, and why."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prediction(Picture):
+class Prediction(SourceImage):
+    """An image or a video frame, with its detections."""
+
     detections: Detections
 
     def drawn(self) -> Image.Image:
-        found = self.detections
+        """Return a copy of the image with each box, label and score drawn on it."""
+        classes = self.detections.classes.tolist()
         marks = [
             (box, f"{label} {score:.2f}", class_colour(number))
-            for (box, score, label), number in zip(found, found.classes.tolist(), strict=True)
+            for (box, score, label), number in zip(self.detections, classes, strict=True)
         ]
-        return draw_boxes(self.image, reversed(marks))  # the surest on top
+        return draw_boxes(self.image, reversed(marks))  # The highest score is drawn last, on top.
 
     def as_json(self) -> dict[str, Any]:
+        """Return the entry that `predict --json` prints."""
         return {
             "file": self.file and str(self.file),
             **({} if self.frame is None else {"frame": self.frame}),
@@ -37,14 +41,17 @@ class Prediction(Picture):
         }
 
 
-def predictions(
-    detect: Callable[[Image.Image], Detections], items: Iterable[Item], on_error: OnError
+def predict_items(
+    detect: Callable[[Image.Image], Detections], items: Iterable[SourceItem], on_error: OnError
 ) -> Iterator[Prediction]:
+    """Yield a prediction for each image and frame of the items, going on past bad files."""
     for item in items:
         try:
-            for picture in pictures_of(item):
-                yield Prediction(**vars(picture), detections=detect(picture.image))
+            for read in images_of(item):
+                yield Prediction(**vars(read), detections=detect(read.image))
         except DatasetError as error:
             on_error(str(error))
-        except OSError as error:  # Pillow reads an image that it was given only now
+        except (
+            OSError
+        ) as error:  # Pillow reads an image that the caller opened only when it is used.
             on_error(f"{getattr(item.source, 'filename', item.name)}: {error}")

@@ -1,4 +1,4 @@
-"""Either exported file as one kind of function: a batch of inputs -> boxes and scores."""
+"""ONNX Runtime and PyTorch behind one kind of function, from inputs to boxes and scores."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,32 +9,36 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
+from PIL import Image
 
 from yoloforge.config.cross_checks import size_faults
 from yoloforge.errors import ModelError
 from yoloforge.models.spec import ModelSpec
+from yoloforge.structures.window import Window
 
-if TYPE_CHECKING:  # PyTorch is imported where it is used, so that an ONNX model does without it
+if TYPE_CHECKING:  # PyTorch is imported where it is used, so that an ONNX model does without it.
     from yoloforge.models.network import Network
 
 Array = NDArray[np.float32]
 Runtime = Callable[[Array], tuple[Array, Array]]
-"""[batch, 3, y, x] -> boxes [batch, slot, 4] and scores [batch, slot, class].
+"""A model as a function: inputs [batch, 3, y, x] -> boxes [batch, slot, 4], and class scores.
 
-It takes any size that `ModelSpec.input_size_for` gives.
+The scores are [batch, slot, class]. It takes any size that `ModelSpec.input_size_for` gives.
 """
 
 
 class FixedSizeError(ModelError):
-    """The ONNX file runs in its usual input alone."""
+    """An ONNX file that takes only its usual input size was given another."""
 
 
-def as_input(pixels: NDArray[np.uint8]) -> Array:
-    """[batch, y, x, 3] -> [batch, 3, y, x], from 0 to 1."""
+def preprocess(image: Image.Image, window: Window) -> Array:
+    """Return a window of an RGB image as a batch of one input: [1, 3, y, x], from 0 to 1."""
+    pixels = window.pixels(image)[None]
     return pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C") / np.float32(255)
 
 
 def load_runtime(path: Path, resolution: int | None = None) -> tuple[Runtime, ModelSpec]:
+    """Load either kind of model file, and return its runtime and its spec."""
     loaders = {".onnx": _load_onnx, ".safetensors": _load_safetensors}
     if not path.is_file():
         raise ModelError(f"{path}: no such file; `dvc repro` writes models to build/export/")
@@ -46,6 +50,7 @@ def load_runtime(path: Path, resolution: int | None = None) -> tuple[Runtime, Mo
 
 
 def in_pytorch(network: "Network") -> Runtime:
+    """Return the runtime of a network that is on the CPU."""
     import torch
 
     from yoloforge.models.network import InferenceModel
@@ -60,17 +65,20 @@ def in_pytorch(network: "Network") -> Runtime:
     return run
 
 
-def _session(model: bytes) -> onnxruntime.InferenceSession:
+def cpu_session(model: bytes, *, optimised: bool = True) -> onnxruntime.InferenceSession:
+    """Load a serialised ONNX model in ONNX Runtime, which then logs nothing by itself."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 def _load_onnx(path: Path, resolution: int | None) -> tuple[Runtime, ModelSpec]:
     content = path.read_bytes()
     try:
-        session = _session(content)
-    except Exception as error:  # ONNX Runtime's errors have no narrower base in common
+        session = cpu_session(content)
+    except Exception as error:  # ONNX Runtime's errors have no narrower base in common.
         raise ModelError(f"{path}: damaged or not ONNX ({error}); export again") from None
     spec = ModelSpec.from_metadata(session.get_modelmeta().custom_metadata_map, path)
     if resolution not in (None, spec.resolution):
@@ -82,29 +90,29 @@ def _load_onnx(path: Path, resolution: int | None) -> tuple[Runtime, ModelSpec]:
     def run(images: Array) -> tuple[Array, Array]:
         if is_dynamic or images.shape[:1:-1] == spec.input_size:
             return _outputs(session, images)
-        if other := for_other_sizes():
-            return _outputs(other, images)
+        if dynamic := for_other_sizes():
+            return _outputs(dynamic, images)
         raise FixedSizeError(f"{path} runs at one size only; export it again")
 
     return run, spec
 
 
 def dynamic_session(model: bytes, spec: ModelSpec) -> onnxruntime.InferenceSession | None:
-    """Loads a rectangular model for any input size, unless its layers take one size alone.
+    """Load a rectangular model for any input size, or return None if its layers take one alone.
 
-    A square tells. A portrait has as many pixels as a landscape, and might be scrambled unnoticed.
+    It is tried on a square. A portrait has as many pixels as a landscape, so a layer of fixed size
+    might scramble it without an error.
     """
-    import onnx  # which only an image of unusual shape waits for
+    import onnx  # This is slow to load, and only an image of unusual shape needs it.
 
     from yoloforge.inference.dynamic_onnx import with_dynamic_size
 
     square = np.zeros((1, 3, spec.resolution, spec.resolution), np.float32)
     try:
-        session = _session(
-            with_dynamic_size(onnx.load_from_string(model), spec).SerializeToString()
-        )
+        dynamic = with_dynamic_size(onnx.load_from_string(model), spec)
+        session = cpu_session(dynamic.SerializeToString())
         boxes, _ = _outputs(session, square)
-    except Exception:  # ONNX Runtime's errors have no narrower base in common
+    except Exception:  # ONNX Runtime's errors have no narrower base in common.
         return None
     return session if len(boxes) == 1 else None
 

@@ -1,23 +1,62 @@
-"""A model's COCO results in a split's original images, and their scores."""
+"""A model's detections in a split's original images, as COCO results."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from yoloforge.data.shards import Split
 from yoloforge.inference.detector import Detector
 from yoloforge.inference.postprocessing import SCORING_CONFIDENCE
+from yoloforge.structures.detections import Detections
+from yoloforge.structures.window import Window
 from yoloforge.utils import console
 
+if TYPE_CHECKING:
+    from yoloforge.models.network import Network
+
 Detect = Callable[[Split], list[dict[str, Any]]]
-"""Gives a model's COCO results in a split."""
+"""A function that gives a model's COCO results in a split."""
 
 
 def results_in(
-    detector: Detector, split: Split, indices: Sequence[int] | None = None
+    model: "Detector | Network", split: Split, indices: Sequence[int] | None = None
 ) -> list[dict[str, Any]]:
-    """In all its images, or in those at `indices`."""
-    indices, results = range(len(split)) if indices is None else indices, []
-    for index in console.track(indices, f"Detecting in {split.name}", len(indices)):
-        found = detector(split.image(index), SCORING_CONFIDENCE)
-        results += found.as_coco(split.images[index]["id"], split.class_ids)
-    return results
+    """Return a model's COCO results in all of a split's images, or in those at `indices`.
+
+    A `Detector` takes one image at a time. A network takes batches, on its own device.
+    """
+    if indices is None:
+        indices = range(len(split))
+    if isinstance(model, Detector):
+        pairs = _one_by_one(model, split, indices)
+    else:
+        pairs = _in_batches(model, split, indices)
+    by_index = dict(console.track(pairs, f"Detecting in {split.name}", len(indices)))
+    return [
+        result
+        for index in indices
+        for result in by_index[index].as_coco(split.images[index]["id"], split.class_ids)
+    ]
+
+
+def _one_by_one(
+    detector: Detector, split: Split, indices: Sequence[int]
+) -> Iterator[tuple[int, Detections]]:
+    return ((index, detector(split.image(index), SCORING_CONFIDENCE)) for index in indices)
+
+
+def _in_batches(
+    network: "Network", split: Split, indices: Sequence[int]
+) -> Iterator[tuple[int, Detections]]:
+    import torch  # PyTorch takes seconds to load, and an ONNX model does without it.
+
+    from yoloforge.inference.batched import detections
+
+    sizes = {index: split.size(index) for index in indices}
+    windows = {i: Window(size, network.spec.input_size_for(size)) for i, size in sizes.items()}
+
+    def read(batch: list[int]) -> torch.Tensor:
+        return torch.from_numpy(np.stack([windows[i].pixels(split.image(i)) for i in batch]))
+
+    return detections(network, windows, read)

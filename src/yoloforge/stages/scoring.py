@@ -1,4 +1,4 @@
-"""Scores a model on splits, for the evaluate stage and the command of that name."""
+"""The scoring of a model on splits, for the evaluate stage and the command of that name."""
 
 from collections.abc import Sequence
 
@@ -11,12 +11,13 @@ from yoloforge.utils.files import write_json
 
 
 def score_splits(detect: Detect, results: Results, names: Sequence[str]) -> dict[str, CocoScores]:
+    """Detect in the named splits, write the predictions and metrics, and return the scores."""
     scored = {}
     for name in names:
         split = Split(results.dataset, name)
-        found = detect(split)
-        write_json(results.predictions(name), found, indent=None)
-        scored[name] = score(split.coco, found)
+        predictions = detect(split)
+        write_json(results.predictions(name), predictions, indent=None)
+        scored[name] = score(split.coco, predictions)
         if fixes := split.coco["info"].get("fixes"):
             scored[name].scores["fixed_labels"] = fixes
         if warning := scored[name].warning:

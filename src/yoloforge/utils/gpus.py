@@ -1,6 +1,6 @@
-"""Finds the GPUs that really work. Everything that chooses a device goes by `find_gpus`.
+"""The GPUs that really work. Everything that chooses a device goes by `find_gpus`.
 
-Counting is not enough: PyTorch counts a card whose driver is too old, or that it has no kernels
+Counting is not enough: PyTorch counts a GPU whose driver is too old, or that it has no kernels
 for, and Ray counts Apple's too. So a kernel is run on each, by this file as a program of its own,
 since a process that has touched a GPU holds some of its memory for good.
 """
@@ -12,17 +12,20 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-_PATIENCE_S = 120
+_PROBE_TIMEOUT_S = 120
 _SIGNS_OF_ANOTHER_JOB = ("out of memory", "busy or unavailable", "ALLOC_FAILED")
+_DRIVER_FILES = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/nvmap", "/dev/dxg", "/dev/kfd")
+"""What a GPU's driver makes on Linux: NVIDIA's two, and Jetson's, WSL's and AMD's."""
 
 
 class Gpu(NamedTuple):
+    """A GPU that runs kernels."""
+
     number: int
-    """Among those that this process sees."""
+    """Its position among the GPUs that this process sees."""
     name: str
     memory_bytes: int
     has_bfloat16: bool
@@ -30,19 +33,21 @@ class Gpu(NamedTuple):
 
 @dataclass(frozen=True)
 class Gpus:
+    """The machine's usable GPUs, and the faults of the others."""
+
     usable: tuple[Gpu, ...] = ()
     faults: tuple[str, ...] = ()
-    """Why each of the others cannot be used."""
+    """The reason why each unusable GPU cannot be used."""
 
     @property
     def warning(self) -> str | None:
-        """One line, where there is a GPU that goes unused."""
+        """A line that says why a GPU goes unused, or None if none does."""
         instead = "the others are used" if self.usable else "the CPU is used instead"
         return f"{'; '.join(self.faults)}; {instead}" if self.faults else None
 
     @property
     def environment(self) -> dict[str, str]:
-        """The variables with which a new process sees the usable ones alone."""
+        """The variables with which a new process sees only the usable GPUs."""
         if not self.faults:
             return {}
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -52,15 +57,21 @@ class Gpus:
 
 @cache
 def find_gpus() -> Gpus:
+    """Return the usable GPUs. On a machine with no GPU driver, this does not load PyTorch."""
+    if "torch" not in sys.modules and _has_no_driver():
+        return Gpus()
+    import torch
+
     if torch.backends.mps.is_available():
         return Gpus(faults=("Apple's GPU is not supported",))
     if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
         return Gpus(faults=(f"PyTorch {torch.__version__} was built without CUDA",))
-    if not (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if not count:
         return Gpus()
     command = [sys.executable, "-P", __file__, str(count)]
     try:
-        probe = subprocess.run(command, capture_output=True, check=True, timeout=_PATIENCE_S)
+        probe = subprocess.run(command, capture_output=True, check=True, timeout=_PROBE_TIMEOUT_S)
     except subprocess.SubprocessError as error:
         fate = "hung" if isinstance(error, subprocess.TimeoutExpired) else "crashed"
         return Gpus(faults=(f"a test of the GPU {fate}, so its driver may be at fault",))
@@ -70,23 +81,36 @@ def find_gpus() -> Gpus:
     return Gpus(tuple(usable), tuple(faults))
 
 
+def _has_no_driver() -> bool:
+    """Return whether this is plainly a machine on which PyTorch would see no GPU."""
+    if sys.platform != "linux" or shutil.which("nvidia-smi"):
+        return False
+    return not any(Path(file).exists() for file in _DRIVER_FILES)
+
+
 def first_sentence(error: Exception) -> str:
-    """Cuts off the page of advice that follows an error of CUDA's."""
+    """Return an error's message without the page of advice that follows one of CUDA's."""
     return str(error).strip().partition("\n")[0].partition(". ")[0]
 
 
 def _probe(number: int) -> dict[str, Any] | str:
-    """Gives the GPU's facts, or why it cannot be used. One that another job holds can be, later."""
-    card, name = None, "the GPU"
+    """Run a kernel on a GPU, and return the fields of its `Gpu` or why it cannot be used.
+
+    A GPU that another job holds counts as usable, since it will be later.
+    """
+    import torch
+
+    gpu = None
+    name = "the GPU"
     try:
-        card = torch.cuda.get_device_properties(number)
-        name = f"the {card.name} (compute capability {card.major}.{card.minor})"
+        gpu = torch.cuda.get_device_properties(number)
+        name = f"the {gpu.name} (compute capability {gpu.major}.{gpu.minor})"
         ones = torch.ones(1, 1, 3, 3, device=torch.device("cuda", number))
         torch.conv2d(ones, ones).item()
     except (RuntimeError, AssertionError) as error:
-        if card is None or not any(sign in str(error) for sign in _SIGNS_OF_ANOTHER_JOB):
+        if gpu is None or not any(sign in str(error) for sign in _SIGNS_OF_ANOTHER_JOB):
             return f"PyTorch {torch.__version__} cannot use {name}: {first_sentence(error)}"
-    return Gpu(number, card.name, card.total_memory, card.major >= 8)._asdict()
+    return Gpu(number, gpu.name, gpu.total_memory, gpu.major >= 8)._asdict()
 
 
 if __name__ == "__main__":
