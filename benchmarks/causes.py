@@ -20,55 +20,62 @@ from yoloforge.evaluation.verdicts import uncertainty_and_causes
 from yoloforge.utils import console
 from yoloforge.utils.files import write_json
 
-CLASSES, OBJECTS, NEAR_EACH, DETECTIONS = 80, 7, 5, 100
+CLASSES = 80
+OBJECTS = 7
+NEAR_EACH = 5
+DETECTIONS = 100
 
 
 def made_up(images: int) -> tuple[dict, list[dict]]:
+    """Return labels, and detections of which `NEAR_EACH` lie near each object."""
     rng = np.random.default_rng(0)
     shares = np.append(0.3, np.full(CLASSES - 1, 0.7 / (CLASSES - 1)))
 
     def boxes(count: int) -> tuple[np.ndarray, np.ndarray]:
         sides = np.exp(rng.uniform(2.5, 5.5, (count, 1))) * rng.uniform(0.7, 1.3, (count, 2))
-        return np.hstack([rng.uniform(0, 400, (count, 2)), sides]), rng.choice(
-            CLASSES, count, p=shares
-        )
+        xywh = np.hstack([rng.uniform(0, 400, (count, 2)), sides])
+        return xywh, rng.choice(CLASSES, count, p=shares)
 
     def entries(image: int, xywh: np.ndarray, classes: np.ndarray) -> list[dict]:
         rows = zip(xywh.round(2).tolist(), classes.tolist(), strict=True)
         return [{"image_id": image, "category_id": k, "bbox": box} for box, k in rows]
 
-    annotations, results = [], []
+    annotations = []
+    results = []
     for image in range(images):
         xywh, classes = boxes(OBJECTS)
         annotations += entries(image, xywh, classes)
-        found, guesses = boxes(DETECTIONS)
-        near, error = OBJECTS * NEAR_EACH, rng.uniform(0.02, 0.4, DETECTIONS)
+        pred_xywh, pred_classes = boxes(DETECTIONS)
+        near = OBJECTS * NEAR_EACH
+        error = rng.uniform(0.02, 0.4, DETECTIONS)
         aimed = xywh.repeat(NEAR_EACH, 0)
-        found[:near] = aimed + rng.uniform(-1, 1, (near, 4)) * error[:near, None] * np.tile(
-            aimed[:, 2:], 2
+        shifts = rng.uniform(-1, 1, (near, 4)) * error[:near, None] * np.tile(aimed[:, 2:], 2)
+        pred_xywh[:near] = aimed + shifts
+        pred_classes[:near] = np.where(
+            rng.random(near) < 0.6, classes.repeat(NEAR_EACH), pred_classes[:near]
         )
-        guesses[:near] = np.where(rng.random(near) < 0.6, classes.repeat(NEAR_EACH), guesses[:near])
         scores = rng.random(DETECTIONS) * np.where(np.arange(DETECTIONS) < near, 1 - 2 * error, 0.3)
         results += [
             e | {"score": s}
-            for e, s in zip(entries(image, found, guesses), scores.tolist(), strict=True)
+            for e, s in zip(entries(image, pred_xywh, pred_classes), scores.tolist(), strict=True)
         ]
     for number, entry in enumerate(annotations, 1):
         entry |= {"id": number, "iscrowd": 0, "area": entry["bbox"][2] * entry["bbox"][3]}
-    return {
+    labels = {
         "info": {},
         "images": [{"id": image} for image in range(images)],
         "categories": [{"id": k, "name": str(k)} for k in range(CLASSES)],
         "annotations": annotations,
-    }, results
+    }
+    return labels, results
 
 
 def pycocotools_alone(labels: dict, results: list[dict]) -> None:
     with contextlib.redirect_stdout(io.StringIO()):
-        truth = COCO()
-        truth.dataset = labels
-        truth.createIndex()
-        scorer = COCOeval(truth, truth.loadRes(results), "bbox")
+        gt = COCO()
+        gt.dataset = labels
+        gt.createIndex()
+        scorer = COCOeval(gt, gt.loadRes(results), "bbox")
         scorer.evaluate()
         scorer.accumulate()
 
@@ -86,10 +93,11 @@ def main() -> None:
     uncertainty_and_causes(Matches.of(labels, results))
     between = time.perf_counter()
     pycocotools_alone(labels, results)
-    ours, theirs = between - began, time.perf_counter() - between
+    causes_s = between - began
+    pycocotools_s = time.perf_counter() - between
     console.table(
         ["seconds", "causes and intervals", "pycocotools", "ratio"],
-        [("", ours, theirs, ours / theirs)],
+        [("", causes_s, pycocotools_s, causes_s / pycocotools_s)],
     )
 
 

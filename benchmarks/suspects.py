@@ -1,4 +1,4 @@
-"""Plants label errors in train, and measures how they are found and what mending them gains.
+"""Plant label errors in train, and measure how they are found and what fixing them gains.
 
     python benchmarks/suspects.py WORK DATASET --peers PYTHON [--set key=value]...
 
@@ -26,6 +26,7 @@ from yoloforge.data.label_export import export_dataset
 from yoloforge.data.records import SPLITS, Checked, Label
 from yoloforge.data.shard_writer import write_dataset
 from yoloforge.data.shards import Split
+from yoloforge.evaluation.errors_document import read_errors
 from yoloforge.evaluation.label_issues import KINDS
 from yoloforge.project import scaffold
 from yoloforge.structures.box_formats import Box, to_xywh
@@ -33,14 +34,17 @@ from yoloforge.utils import console
 from yoloforge.utils.files import read_json
 from yoloforge.utils.processes import run_program
 
-SHARE, FOLDS = 0.05, 4
+SHARE = 0.05
+FOLDS = 4
 
 
 class Planted(NamedTuple):
+    """A label error that was put into train."""
+
     file: str
     kind: str
     box: Box
-    """The wrong label's, or the missing one's."""
+    """The box of the wrong label, or of the missing one."""
 
 
 def main() -> None:
@@ -50,7 +54,8 @@ def main() -> None:
     parser.add_argument("--peers", required=True)
     parser.add_argument("--set", action="append", default=[])
     arguments = parser.parse_args()
-    work, settings = arguments.work.resolve(), parse_assignments(arguments.set)
+    work = arguments.work.resolve()
+    settings = parse_assignments(arguments.set)
 
     dataset = audit(DataParams(source=arguments.dataset))
     planted = plant(dataset, np.random.default_rng(0))
@@ -58,12 +63,12 @@ def main() -> None:
     files = project / "build/dataset/train.json", project / "build/folds/train.json"
     script = Path(__file__).parent / "peers/cleanlab_scores.py"
     subprocess.run([arguments.peers, script, *files, work / "cleanlab.json"], check=True)
-    ours = [
-        s for s in read_json(project / "reports/errors.json")["suspects"] if s["split"] == "train"
-    ]
-    show_rankings(ours, read_json(work / "cleanlab.json"), planted)
+    errors = read_errors(project / "reports/errors.json")
+    suspects = [suspect for suspect in errors["suspects"] if suspect["split"] == "train"]
+    show_rankings(suspects, read_json(work / "cleanlab.json"), planted)
 
-    accepted = [s for s, error in zip(ours, errors_named(ours, planted), strict=True) if error]
+    named = errors_named(suspects, planted)
+    accepted = [suspect for suspect, error in zip(suspects, named, strict=True) if error]
     projects = {
         "with the planted errors": project,
         f"after {len(accepted):,} fixes": trained(
@@ -75,8 +80,8 @@ def main() -> None:
     }
     scores = {name: read_json(path / "reports/metrics.json") for name, path in projects.items()}
     rows = [
-        (name, own["val"]["ap"], own["test"]["ap"], own["test"]["ap50"])
-        for name, own in scores.items()
+        (name, metrics["val"]["ap"], metrics["test"]["ap"], metrics["test"]["ap50"])
+        for name, metrics in scores.items()
     ]
     console.table(["trained", "val AP", "test AP", "test AP50"], rows)
 
@@ -86,26 +91,28 @@ def iou(first: Box, second: Box) -> float:
 
 
 def plant(dataset: Audit, rng: np.random.Generator, share: float = SHARE) -> list[Planted]:
-    """Changes the labels of train in place."""
-    images, names = dataset.splits["train"], list(dataset.classes)
+    """Plant errors in the labels of train, in place, and return them."""
+    images = dataset.splits["train"]
+    names = list(dataset.classes)
     boxes = [(image, label) for image in images for label in image.labels]
     chosen = rng.permutation(len(boxes))[: len(KINDS) * round(share * len(boxes))]
     planted = []
     for number, (image, label) in enumerate(boxes[index] for index in chosen):
-        kind, wrong = KINDS[number % len(KINDS)], label
+        kind = KINDS[number % len(KINDS)]
+        wrong = label
         if kind == "class":
             wrong = label._replace(name=str(rng.choice([n for n in names if n != label.name])))
         elif kind == "location":
             while not 0.3 <= iou(wrong.box, label.box) <= 0.6:
                 wrong = label._replace(box=_shaken(label.box, image, rng))
-        elif kind == "spurious":  # of a real box's class and size, on no label
+        elif kind == "spurious":  # It has a true box's class and size, and lies on no label.
             image = images[rng.integers(len(images))]
-            places = (label._replace(box=_anywhere(label.box, image, rng)) for _ in range(100))
+            candidates = (label._replace(box=_anywhere(label.box, image, rng)) for _ in range(100))
             wrong = min(
-                places, key=lambda x: max([0.1, *(iou(x.box, y.box) for y in image.labels)])
+                candidates, key=lambda x: max([0.1, *(iou(x.box, y.box) for y in image.labels)])
             )
         kept = [other for other in image.labels if other != label or kind == "spurious"]
-        image.labels = (*kept, *[wrong] * (kind != "missing"))
+        image.labels = tuple(kept) if kind == "missing" else (*kept, wrong)
         planted.append(Planted(Path(image.file).name, kind, wrong.box))
     return planted
 
@@ -123,7 +130,7 @@ def _anywhere(box: Box, image: Checked, rng: np.random.Generator) -> Box:
 
 
 def trained(folder: Path, dataset: Audit, settings: dict, fixes=()) -> Path:
-    """A project on these labels. One that is there already only runs what has changed."""
+    """Run a project on these labels, and return its folder. A rerun does only what has changed."""
     project = folder / "project"
     if not project.exists():
         write_dataset(dataset, folder / "ingested")
@@ -149,20 +156,20 @@ def as_fix(suspect: dict) -> Fix:
 def errors_named(
     suspects: list[dict], planted: list[Planted], any_kind: bool = False
 ) -> list[Planted | None]:
-    """For each suspect, the planted error of its kind that it is the first to name."""
+    """Return, for each suspect, the planted error of its kind that it is the first to name."""
     left = defaultdict(list)
     for error in planted:
         left[error.file].append(error)
 
     def take(suspect: dict) -> Planted | None:
-        own = left[Path(suspect["file"]).name]
-        for error in own:
+        in_image = left[Path(suspect["file"]).name]
+        for error in in_image:
             is_label = suspect["kind"] != "missing"
             fits = error.kind == suspect["kind"] or (
                 any_kind and is_label == (error.kind != "missing")
             )
             if fits and iou(error.box, suspect["box"]) >= (0.99 if is_label else 0.5):
-                own.remove(error)
+                in_image.remove(error)
                 return error
         return None
 
@@ -170,7 +177,7 @@ def errors_named(
 
 
 def ranking(is_right: list[object], total: int) -> tuple[float, float, float]:
-    """Precision and recall in the first 2 * total, and average precision over the whole list."""
+    """Return precision and recall in the first 2 * total, and AP over the whole list."""
     right = np.array([bool(each) for each in is_right], float)
     first = right[: 2 * total]
     precisions = right.cumsum() / np.arange(1, len(right) + 1)
@@ -178,31 +185,29 @@ def ranking(is_right: list[object], total: int) -> tuple[float, float, float]:
 
 
 def show_rankings(
-    ours: list[dict], cleanlab: dict[str, list[dict]], planted: list[Planted]
+    suspects: list[dict], cleanlab: dict[str, list[dict]], planted: list[Planted]
 ) -> None:
-    """cleanlab gets its best threshold for each row, and for spurious labels its best score."""
+    """Print how well yoloforge and cleanlab rank each kind of error.
+
+    cleanlab gets its best threshold for each row, and for spurious labels its best score.
+    """
+
+    def of_kind(listed: list[dict], kind: str | None) -> list[dict]:
+        return [suspect for suspect in listed if kind in (suspect["kind"], None)]
+
     rows = []
     for kind in (*KINDS, None):
         errors = [error for error in planted if kind in (error.kind, None)]
-        own = [suspect for suspect in ours if kind in (suspect["kind"], None)]
-        their_kinds = ["class", "location"] if kind == "spurious" else [kind]
-        theirs = [
-            ranking(
-                errors_named([s for s in suspects if k in (s["kind"], None)], errors, True),
-                len(errors),
-            )
-            for suspects in cleanlab.values()
-            for k in their_kinds
+        cleanlab_kinds = ["class", "location"] if kind == "spurious" else [kind]
+        cleanlab_scores = [
+            ranking(errors_named(of_kind(listed, each), errors, any_kind=True), len(errors))
+            for listed in cleanlab.values()
+            for each in cleanlab_kinds
         ]
-        best = max(theirs, key=lambda scores: scores[2])
-        rows.append(
-            (
-                kind or "all, in one list",
-                len(errors),
-                *ranking(errors_named(own, errors, not kind), len(errors)),
-                *best,
-            )
-        )
+        cleanlab_best = max(cleanlab_scores, key=lambda scores: scores[2])
+        named = errors_named(of_kind(suspects, kind), errors, any_kind=not kind)
+        title = kind or "all, in one list"
+        rows.append((title, len(errors), *ranking(named, len(errors)), *cleanlab_best))
     console.table(["planted", "N", "P at 2N", "R at 2N", "AP", "cleanlab P", "R", "AP"], rows)
 
 

@@ -1,4 +1,4 @@
-"""`compare`, on two projects whose classes differ."""
+"""The `compare` command, on two projects whose classes differ."""
 
 import json
 
@@ -14,33 +14,37 @@ CLASSES = ("cat", "dog", "puppy")
 
 
 def project(folder, changes=(), fixes=(), is_recorded=True):
-    """One model's results, in a dataset whose classes are renamed or left out by `changes`.
+    """Write and score one model's results, where `changes` renames classes or leaves them out.
 
     It finds two objects in three, and takes each puppy for a dog as well.
     """
     names = [dict(changes).get(name, name) for name in CLASSES]
     ids = {name: number for number, name in enumerate(sorted(set(names) - {None}), 1)}
-    rng, labels, results = np.random.default_rng(0), [], {}
+    rng = np.random.default_rng(0)
+    labels = []
+    results = {}
     for image in range(12):
-        for place, name in enumerate(names):
-            box, belief = [30.0 * place, image, 20, 20], round(rng.uniform(0.2, 1), 3)
-            if label := dict(fixes).get((image, place), name):
+        for position, name in enumerate(names):
+            box = [30.0 * position, image, 20, 20]
+            confidence = round(rng.uniform(0.2, 1), 3)
+            if label := dict(fixes).get((image, position), name):
                 labels.append((image, ids[label], box, 0))
-            for own, factor in [(names[1], 0.5)] * (place == 2) + [(name, 1)]:
-                if own and (image + place) % 3:
-                    results[image, ids[own], tuple(box)] = belief * factor
+            guesses = [(names[1], 0.5), (name, 1)] if CLASSES[position] == "puppy" else [(name, 1)]
+            for guess, factor in guesses:
+                if guess and (image + position) % 3:
+                    results[image, ids[guess], tuple(box)] = confidence * factor
     images = [(image, f"{image}.jpg", (99, 99)) for image in range(12)]
     document = coco_document(images, labels, {number: name for name, number in ids.items()})
     for image in document["images"]:
         image["sha256"] = image["file_name"]
     document["info"] = {"classes": dict(changes)} if is_recorded else {}
-    found = [
-        {"image_id": image, "category_id": category, "bbox": list(box), "score": belief}
-        for (image, category, box), belief in results.items()
+    detections = [
+        {"image_id": image, "category_id": category, "bbox": list(box), "score": confidence}
+        for (image, category, box), confidence in results.items()
     ]
     write(folder / "build/dataset/val.json", document)
-    write(folder / "reports/predictions/val.json", found)
-    return score(document, found)
+    write(folder / "reports/predictions/val.json", detections)
+    return score(document, detections)
 
 
 def compared(folder, *order):
@@ -74,27 +78,25 @@ def test_a_class_that_one_side_lacks_is_named_and_left_out(tmp_path):
     project(tmp_path / "new", {"cat": None})
     result = compared(tmp_path, "old", "new")
     assert result["left_out"] == {"first": ["cat"], "second": ["dog"]}
-    assert (
-        result["scores"]["ap"]["first"]
-        == result["scores"]["ap"]["second"]
-        == by_class["puppy"]["ap"]
-    )
-    assert (
-        "only the second knows them: dog" in yoloforge("compare", "old", "new", cwd=tmp_path).stdout
-    )
+    ap = result["scores"]["ap"]
+    assert ap["first"] == ap["second"] == by_class["puppy"]["ap"]
+    printed = yoloforge("compare", "old", "new", cwd=tmp_path).stdout
+    assert "only the second knows them: dog" in printed
 
 
 @pytest.mark.parametrize("changes", [{"cat": "zebra"}, {"puppy": "dog"}], ids=str)
 def test_a_change_in_the_source_is_followed_by_its_boxes(tmp_path, changes):
-    project(tmp_path / "old"), project(tmp_path / "new", changes, is_recorded=False)
+    project(tmp_path / "old")
+    project(tmp_path / "new", changes, is_recorded=False)
     result = compared(tmp_path, "old", "new")
-    assert result["renamed"] == changes and result["scores"]["ap"]["difference"] == 0
+    assert result["renamed"] == changes
+    assert result["scores"]["ap"]["difference"] == 0
 
 
 @pytest.mark.parametrize("changes", [{"red": "green", "green": "red"}, {"*": "thing"}])
 def test_ingest_records_what_is_to_be_followed(tmp_path, changes):
     source = easy_dataset(tmp_path, {"train": 3, "val": 2, "test": 1})
-    old, new = (coco_labels(audit(source, classes=own), "val") for own in (None, changes))
+    old, new = (coco_labels(audit(source, classes=each), "val") for each in (None, changes))
     wanted = {name: changes.get(name, "thing") for name in ("red", "green")}
     assert on_common_labels((old, []), (new, [])).renamed == wanted
 
@@ -103,4 +105,5 @@ def test_fixed_labels_are_no_renaming(tmp_path):
     project(tmp_path / "old")
     wanted = project(tmp_path / "new", fixes={(image, 0): "dog" for image in range(8)})
     result = compared(tmp_path, "old", "new")
-    assert result["renamed"] == {} and result["scores"]["ap"]["first"] == wanted.scores["ap"]
+    assert result["renamed"] == {}
+    assert result["scores"]["ap"]["first"] == wanted.scores["ap"]

@@ -14,8 +14,10 @@ NAMES = {1: "cat", 2: "dog"}
 
 
 def good_model(side=lambda image: 50, sees=lambda image, category: True):
-    """Right labels in 40 images, and detections that are a little off."""
-    rng, annotations, results = np.random.default_rng(0), [], []
+    """Return right labels in 40 images, and detections that are a little off."""
+    rng = np.random.default_rng(0)
+    annotations = []
+    results = []
     for image in range(40):
         for category in NAMES:
             box = [100 * category, 10, side(image), side(image)]
@@ -25,18 +27,18 @@ def good_model(side=lambda image: 50, sees=lambda image, category: True):
                 entry = {"image_id": image, "category_id": category, "bbox": moved}
                 results.append(entry | {"score": rng.uniform(0.7, 0.9)})
                 results.append(entry | {"category_id": 3 - category, "score": 0.02})
-    return coco_document(
-        [(i, f"{i}.jpg", (640, 640)) for i in range(40)], annotations, NAMES
-    ), results
+    images = [(i, f"{i}.jpg", (640, 640)) for i in range(40)]
+    return coco_document(images, annotations, NAMES), results
 
 
 def test_each_kind_of_label_error_is_ranked_first_with_its_fix():
     labels, results = good_model()
     assert find_suspects(Matches.of(labels, results), "val") == []
     entries = labels["annotations"]
-    entries[2]["category_id"], entries[4]["bbox"] = 2, [118, 10, 50, 50]
+    entries[2]["category_id"] = 2
+    entries[4]["bbox"] = [118, 10, 50, 50]
     entries.append(entries[6] | {"bbox": [400, 300, 40, 40]})
-    entries.append(entries.pop(8) | {"bbox": [90, 0, 80, 80], "iscrowd": 1})  # which is no error
+    entries.append(entries.pop(8) | {"bbox": [90, 0, 80, 80], "iscrowd": 1})  # A crowd is no error.
     del entries[0]
     suspects = find_suspects(Matches.of(labels, results), "val")
     assert min(suspect["score"] for suspect in suspects) >= LIKELY
@@ -58,8 +60,8 @@ def test_a_class_that_the_model_cannot_see_is_not_called_spurious():
 def advice(labels, results, train=("cat", "cat", "dog")):
     matches = Matches.of(labels, results)
     split = type("Split", (SimpleNamespace,), {"__len__": lambda _: 40})
-    own = split(labels=[[Label(name, (0, 0, 1, 1))] for name in train], size=lambda _: (640, 640))
-    splits = {"train": own, "val": own}
+    fake = split(labels=[[Label(name, (0, 0, 1, 1))] for name in train], size=lambda _: (640, 640))
+    splits = {"train": fake, "val": fake}
     return next_steps(inspect_split(matches, 0.25), splits, find_suspects(matches, "val"), 320)
 
 

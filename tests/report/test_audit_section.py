@@ -12,7 +12,8 @@ from yoloforge.report.audit_section import audit_section
 
 
 def test_findings_are_shown_with_their_images(tmp_path):
-    source, marked = tmp_path / "source", scene(0, (800, 600))
+    source = tmp_path / "source"
+    marked = scene(0, (800, 600))
     ImageDraw.Draw(marked).rectangle((594, 444, 606, 456), "white")
     add_image(source, "train/a.png", marked, "0 0.75 0.75 0.01 0.01")
     add_image(source, "train/b.png", scene(1), "1 0.5 0.5 0.5 0.5\n1 0.2 0.2 0.2 0.2")
@@ -24,12 +25,12 @@ def test_findings_are_shown_with_their_images(tmp_path):
 
     section = audit_section(result.summary(), splits, 320)
     assert list(section["balance"].items()) == [("dog", [2, 0, 0]), ("cat", [1, 1, 1])]
-    assert (
-        section["small"]["boxes"] == 1
-        and not audit_section(result.summary(), splits, 640)["small"]["boxes"]
-    )
-    (leak,), (small,) = (section["kinds"][kind]["figures"] for kind in ("leak", "small_box"))
+    assert section["small"]["boxes"] == 1
+    assert not audit_section(result.summary(), splits, 640)["small"]["boxes"]
+    (leak,) = section["kinds"]["leak"]["figures"]
+    (small,) = section["kinds"]["small_box"]["figures"]
     assert [panel["file"] for panel in leak["panels"]] == ["val/c.png", "train/b.png"]
     encoded = base64.b64decode(re.sub(".*,", "", small["panels"][0]["url"]))
     crop = Image.open(io.BytesIO(encoded))
-    assert crop.size == (128, 96) and min(crop.getpixel((64, 48))) > 240
+    assert crop.size == (128, 96)
+    assert min(crop.getpixel((64, 48))) > 240

@@ -1,4 +1,4 @@
-"""`compare`."""
+"""The `compare` command."""
 
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,19 @@ from yoloforge.project.paths import Project, Results
 from yoloforge.utils import console
 from yoloforge.utils.files import read_json
 
-_FEW, _ENOUGH_IMAGES = 5, 10
+_LISTED_IMAGES = 5
+_ENOUGH_IMAGES = 10
 
 
 def compare(first: str, second: str, labels: Path | None, split: str | None, as_json: bool) -> None:
+    """Print how the second model's scores differ from the first's, on the same labels."""
     are_files = [_is_results_file(name) for name in (first, second)]
     if labels and not any(are_files):
         raise YoloforgeError("--labels is for results files; a run or a project has its own")
     if labels and split and all(are_files):
         raise YoloforgeError("--split chooses among a project's labels; leave it or --labels out")
     split = split or "val"
-    old, new = (_result(name, labels, split) for name in (first, second))
+    old, new = (_read_side(name, labels, split) for name in (first, second))
     same_labels = comparison.same_labels(old[0], new[0])
     if not same_labels and not all("sha256" in i for i in old[0]["images"] + new[0]["images"]):
         raise YoloforgeError("--labels goes with two results files, and not with a run")
@@ -41,9 +43,10 @@ def _is_results_file(name: str) -> bool:
     return Path(name).is_file() or name.lower().endswith(".json")
 
 
-def _result(name: str, labels: Path | None, split: str) -> comparison.Result:
-    """From a results file, a project's folder, or a run of this project."""
-    if (path := Path(name)).is_dir():
+def _read_side(name: str, labels: Path | None, split: str) -> comparison.LabelsAndDetections:
+    """Return the labels and detections of a results file, a project's folder or a run's name."""
+    path = Path(name)
+    if path.is_dir():
         results = Results(path / "build/dataset", path / "reports")
         if not results.predictions(split).exists():
             raise YoloforgeError(
@@ -59,13 +62,23 @@ def _result(name: str, labels: Path | None, split: str) -> comparison.Result:
     return TrackingStore(Project()).result(name, split)
 
 
+def _verdict(low: float, high: float, image_count: int) -> str:
+    """Return what the second model is, by the interval of its difference from the first."""
+    if image_count < _ENOUGH_IMAGES:
+        return "too few images to say"
+    if low > 0:
+        return "better"
+    return "worse" if high < 0 else "within noise"
+
+
 def _show(result: dict[str, Any], second: str) -> None:
     if not result["same_labels"]:
         console.say(
             "Their own scores are not comparable, since their labels differ. Here both are "
             f"scored on the labels of {second}, in the {result['images']:,} images that they share."
         )
-    if renamed := [f"{old} as {new}" for old, new in result["renamed"].items()]:
+    renamed = [f"{old} as {new}" for old, new in result["renamed"].items()]
+    if renamed:
         console.say(f"The first's classes count under the second's names: {few(renamed)}.")
     for side, names in result["left_out"].items():
         if names:
@@ -74,12 +87,12 @@ def _show(result: dict[str, Any], second: str) -> None:
     for name, score in result["scores"].items():
         if score["interval"]:
             low, high = score["interval"]
-            verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
-            verdict = verdict if result["images"] >= _ENOUGH_IMAGES else "too few images to say"
-            gap = f"{score['difference']:+.3f}", f"{low:+.3f} to {high:+.3f}"
-            rows.append((name, score["first"], score["second"], *gap, verdict))
+            difference = f"{score['difference']:+.3f}"
+            interval = f"{low:+.3f} to {high:+.3f}"
+            verdict = _verdict(low, high, result["images"])
+            rows.append((name, score["first"], score["second"], difference, interval, verdict))
     console.table(["score", "first", "second", "difference", "95% interval", "the second is"], rows)
     console.say("The interval is over images. Another seed would move each model as well.")
     for way in ("better", "worse"):
         lines = ["{}: from {} to {} errors".format(i["file"], *i["errors"]) for i in result[way]]
-        console.say(f"Images that got {way} ({len(lines):,}):{listing(lines, _FEW)}")
+        console.say(f"Images that got {way} ({len(lines):,}):{listing(lines, _LISTED_IMAGES)}")

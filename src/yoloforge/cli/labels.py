@@ -1,4 +1,4 @@
-"""`pull` and `labels`."""
+"""The `pull` and `labels` commands."""
 
 from collections import Counter
 from pathlib import Path
@@ -16,6 +16,7 @@ from yoloforge.utils import console
 
 
 def pull() -> None:
+    """Write the decisions made in the viewer to fixes.yaml, and say what changed."""
     project = Project()
     if not project.viewer_database.exists():
         raise YoloforgeError(
@@ -38,11 +39,13 @@ def pull() -> None:
 
 
 def _kind(fix: Fix) -> str:
-    kinds = ("images dropped", "labels added"), ("labels removed", "labels changed")
-    return kinds[bool(fix.was)][bool(fix.now)]
+    if fix.was:
+        return "labels changed" if fix.now else "labels removed"
+    return "labels added" if fix.now else "images dropped"
 
 
 def export_labels(out: Path, label_format: LabelFormat) -> None:
+    """Write the ingested dataset, with its repairs and fixes, as a COCO or YOLO folder."""
     project = Project()
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise YoloforgeError(f"{out} is not empty; give a new folder")
@@ -53,4 +56,4 @@ def export_labels(out: Path, label_format: LabelFormat) -> None:
     crowds = sum(label.crowd for split in splits for labels in split.labels for label in labels)
     if crowds and label_format == "yolo":
         console.warn(f"YOLO has no crowd or difficult boxes, so {crowds:,} of them are left out")
-    console.say(f"Wrote {sum(map(len, splits)):,} images and their mended labels to {out}.")
+    console.say(f"Wrote {sum(map(len, splits)):,} images and their repaired labels to {out}.")

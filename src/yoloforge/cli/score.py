@@ -1,4 +1,4 @@
-"""`score`."""
+"""The `score` command."""
 
 from pathlib import Path
 
@@ -10,17 +10,24 @@ from yoloforge.utils import console
 
 
 def score_files(labels: Path, detections: Path, as_json: bool) -> None:
-    truth, found = read_for_scoring(labels, detections)
-    result, insight = score(truth, found), uncertainty_and_causes(Matches.of(truth, found))
-    errors, intervals = insight["errors"], insight["intervals"]
+    """Print the scores, intervals and error causes of a COCO results file."""
+    gt, pred = read_for_scoring(labels, detections)
+    result = score(gt, pred)
+    analysis = uncertainty_and_causes(Matches.of(gt, pred))
+    errors = analysis["errors"]
+    intervals = analysis["intervals"]
     if result.warning:
         console.warn(result.warning)
     if as_json:
         console.emit_json(result.scores | {"errors": errors, "intervals": intervals})
         return
     rows = [
-        (name, *(console.ranged(own[key], own["intervals"][key]) for key in ("ap", "ap50")))
-        for name, own in insight["classes"].items()
+        (
+            name,
+            console.ranged(scores["ap"], scores["intervals"]["ap"]),
+            console.ranged(scores["ap50"], scores["intervals"]["ap50"]),
+        )
+        for name, scores in analysis["classes"].items()
     ]
     console.table(["class", "AP", "AP50"], rows)
     console.say("")

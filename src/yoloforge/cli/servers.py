@@ -1,4 +1,4 @@
-"""`view` and `runs`."""
+"""The `view` and `runs` commands, which each serve a web page until they are stopped."""
 
 import contextlib
 import signal
@@ -15,6 +15,7 @@ from yoloforge.utils.servers import LOOPBACK, require_free_port
 
 
 def view(port: int) -> None:
+    """Bring the project's FiftyOne dataset up to date, and serve the app on it."""
     project = Project()
     require_free_port(port)
     if not project.audit.exists():
@@ -25,6 +26,7 @@ def view(port: int) -> None:
         from yoloforge.integrations.fiftyone import dataset, layout
 
         def keep_tile_tags() -> None:
+            """Open the dataset, which moves the tags of suspects' tiles to their boxes."""
             with dataset.opened(project):
                 pass
 
@@ -37,16 +39,19 @@ def view(port: int) -> None:
 
 
 def runs(port: int | None) -> None:
+    """Open MLflow's UI on the project's runs, and start a server for it if there is none."""
     from yoloforge.integrations.mlflow.store import runs_page, tracking_uri, ui
 
     project = Project()
-    if (uri := tracking_uri(project)).startswith(("http://", "https://")):
+    uri = tracking_uri(project)
+    if uri.startswith(("http://", "https://")):
         if port:
             raise YoloforgeError("--port: MLFLOW_TRACKING_URI names a server, so none is started")
         console.say("The runs are on the server that MLFLOW_TRACKING_URI names.")
         webbrowser.open(uri)
         return
-    require_free_port(port := port or 5000)
+    port = port or 5000
+    require_free_port(port)
     _stop_cleanly_on_signals()
     page = runs_page(project)
     with ui(project, port):
@@ -54,7 +59,7 @@ def runs(port: int | None) -> None:
 
 
 def _stop_cleanly_on_signals() -> None:
-    """A closed terminal or a `kill` then stops the servers too, as Ctrl-C does."""
+    """Make a closed terminal or a `kill` stop the servers too, as Ctrl-C does."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
 
@@ -62,6 +67,7 @@ def _stop_cleanly_on_signals() -> None:
 def _hold_open(
     name: str, port: int, page: str = "", meanwhile: Callable[[], None] = lambda: None
 ) -> None:
+    """Open the page in a browser, and call `meanwhile` each second until Ctrl-C."""
     url = f"http://{LOOPBACK}:{port}{page}"
     with contextlib.suppress(KeyboardInterrupt):
         console.say(f"{name} is at {url} - press Ctrl-C to stop it.")

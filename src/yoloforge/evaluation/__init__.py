@@ -1,1 +1,1 @@
-"""Judges detections: matching, COCO scores, intervals, error causes and label issues."""
+"""The evaluation of detections: matching, COCO scores, intervals, error causes and label issues."""

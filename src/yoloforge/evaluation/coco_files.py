@@ -1,4 +1,4 @@
-"""Reads anyone's COCO labels and results for scoring, and says what is wrong with them."""
+"""The reading of anyone's COCO labels and results for scoring, with errors that name the fault."""
 
 from collections import Counter
 from pathlib import Path
@@ -49,6 +49,7 @@ class _Labels(TypedDict):
 
 
 def read_for_scoring(labels_file: Path, results_file: Path) -> tuple[Coco, list[dict[str, Any]]]:
+    """Return checked labels and results. Classes that share a name get their ids added to it."""
     labels = _read(labels_file, _Labels, "COCO labels")
     results = _read(results_file, list[_Result], "a list of COCO results")
     images = {image["id"] for image in labels["images"]}
@@ -61,12 +62,14 @@ def read_for_scoring(labels_file: Path, results_file: Path) -> tuple[Coco, list[
                 f"{labels_file}: annotation number {number} has image_id {entry['image_id']!r} and "
                 f"category_id {entry['category_id']}, but the file does not list both"
             )
-    if strays := [r["image_id"] for r in results if r["image_id"] not in images]:
+    strays = [result["image_id"] for result in results if result["image_id"] not in images]
+    if strays:
         raise DatasetError(
             f"{results_file}: {len(strays)} detections are in images that {labels_file} does not "
             f"have, such as id {strays[0]!r}; score against the labels of the same split"
         )
-    if strays := [r["category_id"] for r in results if r["category_id"] not in classes]:
+    strays = [result["category_id"] for result in results if result["category_id"] not in classes]
+    if strays:
         console.warn(
             f"{results_file}: {len(strays)} detections are not scored, since {labels_file} has no "
             f"such category, as with id {strays[0]}; check that both number the classes alike"

@@ -1,4 +1,4 @@
-"""COCO scores, from pycocotools, with its traps fenced off."""
+"""The twelve reported COCO scores, from pycocotools, with its known traps avoided."""
 
 import contextlib
 import copy
@@ -13,33 +13,38 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from yoloforge.data.shards import Coco
+from yoloforge.evaluation.matching import STANDARD_LIMIT
 
 SCORE_NAMES = (
     *("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large"),
     *("ar1", "ar10", "ar100", "ar_small", "ar_medium", "ar_large"),
 )
-STANDARD_LIMIT = 100
-"""The standard scores count this many detections of each class in an image."""
 
 Scores = dict[str, float | None]
 
 
 @dataclass(frozen=True)
 class CocoScores:
+    """What pycocotools says of a model's detections."""
+
     scores: Scores
     """The twelve standard scores. Where the standard limit hides objects, also AP at a limit that
     does not, as `ap_at_<limit>_detections`. Where images are marked as leaks, also
     `ap_without_leaks` and `ap50_without_leaks`."""
     by_class: dict[str, Scores]
+    """Each class's `ap` and `ap50`."""
     precision_at_50: dict[str, list[float]]
-    """For each class that has labels: precision at recall 0, 0.01, ..., 1."""
+    """The precision at recall 0, 0.01, ..., 1 of each class that has labels."""
     warning: str | None
+    """A message for the user, if the standard limit hides objects."""
 
 
 def score(labels: Coco, results: list[dict[str, Any]]) -> CocoScores:
+    """Score COCO results with pycocotools. A score that is undefined is None."""
     with contextlib.redirect_stdout(io.StringIO()):
-        truth, found = _index(labels, labels["annotations"]), _index(labels, results)
-        scorer = _accumulated(truth, found, [1, 10, STANDARD_LIMIT])
+        gt = _index(labels, labels["annotations"])
+        pred = _index(labels, results)
+        scorer = _accumulated(gt, pred, [1, 10, STANDARD_LIMIT])
         scorer.summarize()
     scores = {name: _mean(np.array(s)) for name, s in zip(SCORE_NAMES, scorer.stats, strict=True)}
 
@@ -49,7 +54,7 @@ def score(labels: Coco, results: list[dict[str, Any]]) -> CocoScores:
     if most > STANDARD_LIMIT:
         limit = -(-2 * most // STANDARD_LIMIT) * STANDARD_LIMIT
         with contextlib.redirect_stdout(io.StringIO()):
-            raised = _accumulated(truth, found, [limit])
+            raised = _accumulated(gt, pred, [limit])
         name = f"ap_at_{limit}_detections"
         scores[name] = _mean(raised.eval["precision"][..., 0, -1])
         warning = (
@@ -75,8 +80,12 @@ def score(labels: Coco, results: list[dict[str, Any]]) -> CocoScores:
 
 
 def _without_leaks(scorer: COCOeval, unseen: list[Any]) -> Scores:
-    """Each image is matched by itself, so the matches that were made for all of them still hold."""
-    kept, part = set(unseen), copy.copy(scorer)
+    """Return AP and AP50 over only the images with these ids.
+
+    Each image is matched by itself, so the matches that were made for all of them still hold.
+    """
+    kept = set(unseen)
+    part = copy.copy(scorer)
     part.evalImgs = [e if e and e["image_id"] in kept else None for e in scorer.evalImgs]
     with contextlib.redirect_stdout(io.StringIO()):
         part.accumulate()
@@ -85,9 +94,10 @@ def _without_leaks(scorer: COCOeval, unseen: list[Any]) -> Scores:
 
 
 def _index(labels: Coco, entries: list[dict[str, Any]]) -> COCO:
-    """Numbers the entries from 1, since a match to id 0 counts as a miss.
+    """Return pycocotools' index of some annotations or results.
 
-    `COCO.loadRes` would do for results, but that it crashes on an empty list.
+    They are numbered from 1, since a match to id 0 counts as a miss. `COCO.loadRes` would do for
+    results, but that it crashes on an empty list.
     """
     index = COCO()
     index.dataset = {
@@ -102,8 +112,8 @@ def _index(labels: Coco, entries: list[dict[str, Any]]) -> COCO:
     return index
 
 
-def _accumulated(truth: COCO, found: COCO, limits: list[int]) -> COCOeval:
-    scorer = COCOeval(truth, found, "bbox")
+def _accumulated(gt: COCO, pred: COCO, limits: list[int]) -> COCOeval:
+    scorer = COCOeval(gt, pred, "bbox")
     scorer.params.maxDets = limits
     scorer.evaluate()
     scorer.accumulate()
@@ -111,6 +121,6 @@ def _accumulated(truth: COCO, found: COCO, limits: list[int]) -> COCOeval:
 
 
 def _mean(values: NDArray[np.float64]) -> float | None:
-    """pycocotools marks what is undefined with -1."""
+    """Return the mean of the values that are defined. pycocotools marks the others with -1."""
     defined = values[values >= 0]
     return round(float(defined.mean()), 6) if defined.size else None

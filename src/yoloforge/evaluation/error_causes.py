@@ -4,115 +4,131 @@ The definitions are those of TIDE (Bolya et al., 2020).
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from yoloforge.evaluation.average_precision import (
-    average_precision,
-    mean_of_defined,
-    ranked,
-    resamples,
-)
+from yoloforge.evaluation.average_precision import precision_curves
 from yoloforge.evaluation.matching import (
     FALSE_ALARM,
     HIT,
     IGNORED,
     MATCH_IOU,
+    NONE,
     Floats,
-    Indices,
+    Ints,
     Matches,
+    Outcomes,
 )
 
 CAUSES = ("class", "location", "both", "duplicate", "background", "missed")
 CLASS, LOCATION, BOTH, DUPLICATE, BACKGROUND, MISSED = range(len(CAUSES))
-NONE = -1
 
 _BACKGROUND_IOU = 0.1
 
 
 @dataclass(frozen=True)
 class Causes:
+    """The cause of each error in some matches, as a position in `CAUSES`."""
+
     matches: Matches
-    of_found: Indices
-    """For each detection, its cause, or NONE if it is no false alarm."""
-    about: Indices
-    """For each detection, the label that it hits or that its cause is about, or NONE."""
+    of_pred: Ints
+    """Each detection's cause, or NONE if it is no false alarm."""
+    related_gt: Ints
+    """The label that each detection hits or that its cause is about, or NONE."""
     iou: Floats
-    """With that label."""
+    """Each detection's IoU with its related label."""
 
     @classmethod
     def of(cls, matches: Matches) -> Self:
-        truth, found = matches.truth, matches.found
-        causes, about = np.full(len(found), BACKGROUND), np.full(len(found), NONE)
-        ious = np.zeros(len(found))
-        for ours, theirs, overlaps in matches.each_image():
-            if not overlaps.size:
+        gt, pred = matches.gt, matches.pred
+        causes = np.full(len(pred), BACKGROUND)
+        related_gt = np.full(len(pred), NONE)
+        related_iou = np.zeros(len(pred))
+        for pred_rows, gt_rows, ious in matches.each_image():
+            if not ious.size:
                 continue
-            overlaps = overlaps * ~truth.crowd[theirs]
-            same = overlaps * (found.category[ours, None] == truth.category[theirs])
-            own, other, hit = same.max(1), (overlaps - same).max(1), matches.label_hit[ours]
-            tests = {  # the first that holds
-                NONE: (hit >= 0, hit - theirs[0]),
-                LOCATION: ((own >= _BACKGROUND_IOU) & (own < MATCH_IOU), same.argmax(1)),
-                CLASS: (other >= MATCH_IOU, (overlaps - same).argmax(1)),
-                DUPLICATE: (own >= MATCH_IOU, same.argmax(1)),
-                BOTH: (other > _BACKGROUND_IOU, overlaps.argmax(1)),
+            ious = ious * ~gt.crowd[gt_rows]
+            same_class = ious * (pred.category[pred_rows, None] == gt.category[gt_rows])
+            other_class = ious - same_class
+            same_iou = same_class.max(1)
+            other_iou = other_class.max(1)
+            hit_gt = matches.hit_gt[pred_rows]
+            is_loose = (same_iou >= _BACKGROUND_IOU) & (same_iou < MATCH_IOU)
+            rules = {  # A detection takes the first cause whose condition holds, and that column.
+                NONE: (hit_gt != NONE, hit_gt - gt_rows[0]),
+                LOCATION: (is_loose, same_class.argmax(1)),
+                CLASS: (other_iou >= MATCH_IOU, other_class.argmax(1)),
+                DUPLICATE: (same_iou >= MATCH_IOU, same_class.argmax(1)),
+                BOTH: (other_iou > _BACKGROUND_IOU, ious.argmax(1)),
             }
-            holds, columns = zip(*tests.values(), strict=True)
-            causes[ours], column = (
-                np.select(holds, list(tests), BACKGROUND),
-                np.select(holds, columns, NONE),
-            )
-            about[ours] = np.where(column == NONE, NONE, theirs[column])
-            ious[ours] = np.where(column == NONE, 0, overlaps[np.arange(len(ours)), column])
-        is_ignored = matches.outcomes[0, 0] == IGNORED
-        causes[is_ignored], about[is_ignored], ious[is_ignored] = NONE, NONE, 0
-        return cls(matches, causes, about, ious)
+            conditions, columns = zip(*rules.values(), strict=True)
+            causes[pred_rows] = np.select(conditions, list(rules), BACKGROUND)
+            column = np.select(conditions, columns, NONE)
+            related_gt[pred_rows] = np.where(column == NONE, NONE, gt_rows[column])
+            related_iou[pred_rows] = np.where(column == NONE, 0, ious[np.arange(len(ious)), column])
+        is_ignored = matches.outcomes[0] == IGNORED
+        causes[is_ignored] = NONE
+        related_gt[is_ignored] = NONE
+        related_iou[is_ignored] = 0
+        return cls(matches, causes, related_gt, related_iou)
 
-    @property
-    def nearest(self) -> Indices:
-        """For each label, the detection that hits it, or else the surest that nearly does."""
-        nearest = np.full(len(self.matches.truth), NONE)
-        for rows in (np.isin(self.of_found, (CLASS, LOCATION)), self.matches.label_hit >= 0):
-            labels, first = np.unique(self.about[rows], return_index=True)
-            nearest[labels] = np.flatnonzero(rows)[first]
-        return nearest
+    @cached_property
+    def related_pred(self) -> Ints:
+        """The detection that hits each label, or else the highest-scoring near miss, or NONE."""
+        related_pred = np.full(len(self.matches.gt), NONE)
+        for is_chosen in (np.isin(self.of_pred, (CLASS, LOCATION)), self.matches.hit_gt != NONE):
+            gt_rows, first = np.unique(self.related_gt[is_chosen], return_index=True)
+            related_pred[gt_rows] = np.flatnonzero(is_chosen)[first]
+        return related_pred
 
-    @property
-    def of_truth(self) -> Indices:
-        """For each label, its cause, or NONE if it is no miss."""
-        causes = np.append(self.of_found, MISSED)[self.nearest]
-        return np.where(self.matches.counts[0], causes, NONE)
+    @cached_property
+    def of_gt(self) -> Ints:
+        """Each label's cause, or NONE if it is no miss."""
+        causes = np.append(self.of_pred, MISSED)[self.related_pred]
+        return np.where(self.matches.is_object, causes, NONE)
 
     def counts(self) -> dict[str, int]:
-        """Of false alarms, and for `missed`, of the labels that no false alarm accounts for."""
-        counts = np.bincount(self.of_found[self.of_found != NONE], minlength=len(CAUSES))
-        counts[MISSED] = (self.of_truth == MISSED).sum()
+        """Count each cause's false alarms, and as `missed` the labels that none accounts for."""
+        counts = np.bincount(self.of_pred[self.of_pred != NONE], minlength=len(CAUSES))
+        counts[MISSED] = (self.of_gt == MISSED).sum()
         return dict(zip(CAUSES, counts.tolist(), strict=True))
 
     def ap_lost(self) -> dict[str, float | None]:
-        """What AP50 would gain if that cause's errors alone were undone."""
-        ap = self._ap50_without(len(CAUSES))
-        if np.isnan(ap):
+        """Return, for each cause, what AP50 would gain if its errors alone were undone."""
+        if not self.matches.is_object.any():
             return dict.fromkeys(CAUSES)
-        gains = np.nan_to_num([self._ap50_without(cause) - ap for cause in range(len(CAUSES))])
+        ap50 = _ap50(self.matches, self.matches.outcomes[0])
+        gains = np.array([self._ap50_without(cause) - ap50 for cause in range(len(CAUSES))])
         return dict(zip(CAUSES, gains.clip(0).round(6).tolist(), strict=True))
 
     def _ap50_without(self, cause: int) -> float:
-        """A miss's nearest detection becomes a hit. Other false alarms, or missed labels, go."""
-        matches, truth, of_truth = self.matches, self.matches.truth, self.of_truth
-        outcomes, category = matches.outcomes[0, 0].copy(), matches.found.category.copy()
-        outcomes[(self.of_found == cause) & (outcomes == FALSE_ALARM)] = IGNORED
-        counts = matches.counts[0] & ~((of_truth == cause) & (cause == MISSED))
-        mended = self.nearest[counts & (of_truth == cause)]
-        outcomes[mended], category[mended] = HIT, truth.category[self.about[mended]]
+        """Return AP50 with one cause's errors undone.
 
-        found, once = replace(matches.found, category=category), resamples(matches.images, 0)
-        aps = [
-            average_precision(
-                outcomes[rows], found.image[rows], truth.image[counts & (truth.category == k)], once
-            )
-            for k, rows in ranked(matches, found)
-        ]
-        return float(mean_of_defined(np.reshape(aps, (-1, 1)))[0])
+        A miss's related detection becomes a hit. Other false alarms, and missed labels, go.
+        """
+        matches = self.matches
+        outcomes = matches.outcomes[0].copy()
+        if cause == MISSED:
+            return _ap50(replace(matches, gt=matches.gt[self.of_gt != MISSED]), outcomes)
+        outcomes[(self.of_pred == cause) & (outcomes == FALSE_ALARM)] = IGNORED
+        fixed = self.related_pred[self.of_gt == cause]
+        outcomes[fixed] = HIT
+        category = matches.pred.category.copy()
+        category[fixed] = matches.gt.category[self.related_gt[fixed]]
+        return _ap50(replace(matches, pred=replace(matches.pred, category=category)), outcomes)
+
+
+def curves_at_50(matches: Matches, outcomes: Outcomes) -> dict[int, Floats]:
+    """Return each class's precision curve, from each detection's outcome at IoU 0.5.
+
+    Precisions are rounded to float32, as in the bootstrap, whose APs stand beside these.
+    """
+    curves = precision_curves(matches, outcomes[None])
+    return {key: curve[0].astype(np.float32).astype(float) for key, curve in curves.items()}
+
+
+def _ap50(matches: Matches, outcomes: Outcomes) -> float:
+    curves = list(curves_at_50(matches, outcomes).values())
+    return float(np.mean(curves)) if curves else 0.0

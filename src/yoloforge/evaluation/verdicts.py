@@ -6,151 +6,168 @@ and so is a detection that lies in one.
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import TypedDict, cast
 
 import numpy as np
 
-from yoloforge.evaluation import average_precision
-from yoloforge.evaluation.coco_scores import STANDARD_LIMIT
-from yoloforge.evaluation.error_causes import CAUSES, CLASS, NONE, Causes
-from yoloforge.evaluation.matching import Boxes, Matches
-from yoloforge.structures.box_formats import Box
-
-FORMAT = 2
-
-Verdict = Literal["hit", "miss", "false alarm", "ignored"]
-
-
-class JudgedBox(TypedDict):
-    label: str
-    box: Box
-    verdict: Verdict
-    score: NotRequired[float]
-    cause: NotRequired[str]
-    iou: NotRequired[float]
-    other: NotRequired[int]
-    """The position, among the image's boxes of the other kind, of the one that `iou` is with."""
+from yoloforge.evaluation import bootstrap
+from yoloforge.evaluation.error_causes import CAUSES, CLASS, Causes, curves_at_50
+from yoloforge.evaluation.errors_document import (
+    CauseCost,
+    ClassScores,
+    ConfusionCell,
+    Counts,
+    Interval,
+    JudgedBox,
+    JudgedImage,
+    JudgedSplit,
+    Verdict,
+    error_count,
+)
+from yoloforge.evaluation.matching import NONE, Boxes, Floats, Matches
 
 
-class Counts(TypedDict):
-    hits: int
-    misses: int
-    false_alarms: int
+class UncertaintyAndCauses(TypedDict):
+    """The parts of a `JudgedSplit` that need no confidence threshold."""
+
+    errors: dict[str, CauseCost]
+    intervals: dict[str, Interval]
+    classes: dict[str, ClassScores]
 
 
-class JudgedImage(Counts):
-    index: int
-    """The image's position in its split."""
-    file: str
-    labels: list[JudgedBox]
-    detections: list[JudgedBox]
-
-
-def uncertainty_and_causes(matches: Matches) -> dict[str, Any]:
-    """Of every detection that standard AP counts, however faint."""
-    matches = matches.limited(STANDARD_LIMIT)
-    aps, causes = (
-        average_precision.all_aps(matches, average_precision.resamples(matches.images)),
-        Causes.of(matches),
-    )
-    counts, lost = causes.counts(), causes.ap_lost()
-    classes: dict[str, dict[str, Any]] = {}
-    for category, name in enumerate(matches.names):
-        own = average_precision.named_aps(aps[:, :, [category]])
-        classes[name] = {key: average_precision.point(values) for key, values in own.items()}
-        classes[name] |= {
-            "intervals": {key: average_precision.interval(v) for key, v in own.items()}
-        }
+def uncertainty_and_causes(matches: Matches) -> UncertaintyAndCauses:
+    """Return intervals and causes over every detection that standard AP counts, however faint."""
+    matches = matches.limited()
+    aps = bootstrap.resampled_aps(matches, bootstrap.resamples(matches.image_count))
+    causes = Causes.of(matches)
+    counts = causes.counts()
+    ap_lost = causes.ap_lost()
     return {
-        "errors": {name: {"count": counts[name], "ap_lost": lost[name]} for name in CAUSES},
-        "intervals": {
-            key: average_precision.interval(v)
-            for key, v in average_precision.named_aps(aps).items()
+        "errors": {name: {"count": counts[name], "ap_lost": ap_lost[name]} for name in CAUSES},
+        "intervals": _intervals(bootstrap.named_aps(aps)),
+        "classes": {
+            name: _class_scores(bootstrap.named_aps(aps[:, :, [category]]))
+            for category, name in enumerate(matches.class_names)
         },
-        "classes": classes,
     }
 
 
-def inspect_split(matches: Matches, confidence: float) -> dict[str, Any]:
-    """Counts are of the detections that reach `confidence`. AP, and what is lost of it, is not."""
-    causes, document = Causes.of(matches.above(confidence)), uncertainty_and_causes(matches)
-    for name, count in causes.counts().items():
-        document["errors"][name]["count"] = count
+def _intervals(aps: dict[str, Floats]) -> dict[str, Interval]:
+    return {name: bootstrap.interval(values) for name, values in aps.items()}
+
+
+def _class_scores(aps: dict[str, Floats]) -> ClassScores:
+    estimates = {name: bootstrap.point_estimate(values) for name, values in aps.items()}
+    return cast(ClassScores, {**estimates, "intervals": _intervals(aps)})
+
+
+def inspect_split(matches: Matches, confidence: float) -> JudgedSplit:
+    """Return a split's verdicts, causes, intervals, confusion matrix and curves.
+
+    Counts are of the detections that reach `confidence`. AP, and what is lost of it, is of all.
+    """
+    limited = matches.limited()
+    overall = uncertainty_and_causes(limited)
+    curves = curves_at_50(limited, limited.outcomes[0])
+    causes = Causes.of(matches.above(confidence))
     images = judge(causes)
     boxes = [box for image in images for box in image["labels"] + image["detections"]]
-    by_class: dict[str, list[JudgedBox]] = {name: [] for name in matches.names}
+    by_class: dict[str, list[JudgedBox]] = {name: [] for name in matches.class_names}
     for box in boxes:
         by_class[box["label"]].append(box)
-    for name, own in by_class.items():
-        document["classes"][name] |= _count(own)
-    return document | {
+    return {
+        "errors": {
+            name: {"count": count, "ap_lost": overall["errors"][name]["ap_lost"]}
+            for name, count in causes.counts().items()
+        },
+        "intervals": overall["intervals"],
+        "classes": {
+            name: {**scores, **_count(by_class[name])}
+            for name, scores in overall["classes"].items()
+        },
         **_count(boxes),
         "confusion": _confusion(causes),
-        "curves": average_precision.curves(matches.limited(STANDARD_LIMIT)),
+        "curves": {matches.class_names[k]: curve.round(4).tolist() for k, curve in curves.items()},
         "images": images,
     }
 
 
 def judge(causes: Causes) -> list[JudgedImage]:
-    """Every image, those with the most errors first."""
-    matches, nearest, of_truth = causes.matches, causes.nearest, causes.of_truth
-    truth, found, hit = matches.truth, matches.found, matches.label_hit
-
-    def judged(boxes: Boxes, row: int, verdict: Verdict, cause: int) -> JudgedBox:
-        box = JudgedBox(
-            label=matches.names[boxes.category[row]], box=boxes.box(row), verdict=verdict
-        )
-        if cause != NONE:
-            box["cause"] = CAUSES[cause]
-        return box
-
+    """Return every image with its boxes' verdicts, those with the most errors first."""
+    matches = causes.matches
+    pred_by_image = matches.pred.by_image(matches.image_count)
+    gt_by_image = matches.gt.by_image(matches.image_count)
     images = []
-    for index, (ours, theirs) in enumerate(
-        zip(found.by_image(matches.images), truth.by_image(matches.images), strict=True)
-    ):
-        labels, detections = [], []
-        for row in theirs:
-            verdict: Verdict = "hit" if of_truth[row] == NONE else "miss"
-            labels.append(
-                judged(truth, row, "ignored" if truth.crowd[row] else verdict, of_truth[row])
-            )
-            if (other := nearest[row]) != NONE:
-                labels[-1].update(
-                    {"iou": round(float(causes.iou[other]), 3), "other": int(other - ours[0])}
-                )
-        for row in ours:
-            verdict = "ignored" if causes.of_found[row] == NONE else "false alarm"
-            detections.append(
-                judged(found, row, "hit" if hit[row] >= 0 else verdict, causes.of_found[row])
-            )
-            detections[-1]["score"] = float(found.score[row])
-            if (other := causes.about[row]) != NONE:
-                detections[-1].update(
-                    {"iou": round(float(causes.iou[row]), 3), "other": int(other - theirs[0])}
-                )
-        file, counts = matches.labels["images"][index].get("file_name"), _count(labels + detections)
+    for index, (pred_rows, gt_rows) in enumerate(zip(pred_by_image, gt_by_image, strict=True)):
+        labels = [_judged_label(causes, row) for row in gt_rows]
+        detections = [_judged_detection(causes, row) for row in pred_rows]
+        for label, pred_row in zip(labels, causes.related_pred[gt_rows], strict=True):
+            if pred_row != NONE:
+                _relate(label, causes.iou[pred_row], pred_row - pred_rows[0])
+        for detection, pred_row in zip(detections, pred_rows, strict=True):
+            if (gt_row := causes.related_gt[pred_row]) != NONE:
+                _relate(detection, causes.iou[pred_row], gt_row - gt_rows[0])
+        file = matches.labels["images"][index].get("file_name")
+        counts = _count(labels + detections)
         images.append(
             JudgedImage(index=index, file=file, **counts, labels=labels, detections=detections)
         )
-    return sorted(images, key=lambda image: -image["misses"] - image["false_alarms"])
+    return sorted(images, key=lambda image: -error_count(image))
+
+
+def _judged_label(causes: Causes, row: int) -> JudgedBox:
+    matches = causes.matches
+    cause = causes.of_gt[row]
+    verdict: Verdict = "hit" if cause == NONE else "miss"
+    if matches.gt.crowd[row]:
+        verdict = "ignored"
+    return _judged_box(matches, matches.gt, row, verdict, cause)
+
+
+def _judged_detection(causes: Causes, row: int) -> JudgedBox:
+    matches = causes.matches
+    cause = causes.of_pred[row]
+    verdict: Verdict = "ignored" if cause == NONE else "false alarm"
+    if matches.hit_gt[row] != NONE:
+        verdict = "hit"
+    box = _judged_box(matches, matches.pred, row, verdict, cause)
+    box["score"] = float(matches.pred.score[row])
+    return box
+
+
+def _judged_box(
+    matches: Matches, boxes: Boxes, row: int, verdict: Verdict, cause: int
+) -> JudgedBox:
+    name = matches.class_names[boxes.category[row]]
+    box = JudgedBox(label=name, box=boxes.box(row), verdict=verdict)
+    if cause != NONE:
+        box["cause"] = CAUSES[cause]
+    return box
+
+
+def _relate(box: JudgedBox, iou: float, other: int) -> None:
+    """Record on a box which of its image's boxes of the other kind it is about, and their IoU."""
+    box["iou"] = round(float(iou), 3)
+    box["other"] = int(other)
 
 
 def _count(boxes: Iterable[JudgedBox]) -> Counts:
     verdicts = Counter(box["verdict"] for box in boxes)
-    hits = verdicts["hit"] // 2  # each is a label and a detection
+    hits = verdicts["hit"] // 2  # Each hit is both a label and a detection.
     return Counts(hits=hits, misses=verdicts["miss"], false_alarms=verdicts["false alarm"])
 
 
-def _confusion(causes: Causes) -> list[dict[str, Any]]:
-    """Each label and each detection counts once. None stands for no box."""
-    matches, nearest = causes.matches, causes.nearest
-    names, truth, found = [*matches.names, None], matches.truth, matches.found
-    paired = np.where(np.isin(causes.of_truth, (NONE, CLASS)), nearest, NONE)[matches.counts[0]]
-    pairs = Counter(
-        zip(truth.category[matches.counts[0]], np.append(found.category, NONE)[paired], strict=True)
-    )
-    alone = np.setdiff1d(np.flatnonzero(causes.of_found != NONE), paired)
-    pairs.update((NONE, category) for category in found.category[alone])
+def _confusion(causes: Causes) -> list[ConfusionCell]:
+    """Return the confusion matrix's cells, in which each label and each detection counts once."""
+    matches = causes.matches
+    gt, pred = matches.gt, matches.pred
+    is_paired = np.isin(causes.of_gt, (NONE, CLASS))
+    paired_pred = np.where(is_paired, causes.related_pred, NONE)[matches.is_object]
+    detected_as = np.append(pred.category, NONE)[paired_pred]
+    pairs = Counter(zip(gt.category[matches.is_object], detected_as, strict=True))
+    unpaired_pred = np.setdiff1d(np.flatnonzero(causes.of_pred != NONE), paired_pred)
+    pairs.update((NONE, category) for category in pred.category[unpaired_pred])
+    names = [*matches.class_names, None]  # NONE indexes the last.
     return [
         {"label": names[label], "detected": names[detected], "count": count}
         for (label, detected), count in pairs.most_common()

@@ -7,26 +7,39 @@ from matplotlib.figure import Figure
 
 from yoloforge.data.shards import Split
 from yoloforge.evaluation.error_causes import CAUSES
-from yoloforge.evaluation.label_issues import KINDS, LIKELY, Suspect
-from yoloforge.evaluation.verdicts import JudgedBox, JudgedImage
+from yoloforge.evaluation.errors_document import (
+    ConfusionCell,
+    ErrorsDocument,
+    JudgedBox,
+    JudgedImage,
+    JudgedSplit,
+    Suspect,
+    error_count,
+    object_count,
+)
+from yoloforge.evaluation.label_issues import KINDS, LIKELY
 from yoloforge.report.pictures import Mark, label_marks, panel
 from yoloforge.report.plots import STYLE, data_url, png
 
 COLOURS = ("#1c4fd8", "#d9730d", "#0f9d76", "#c2255c", "#7048e8", "#8a6d3b", "#1098ad", "#74b816")
 
-_WORST_IMAGES, _CROPS, _MOST_IN_MATRIX = 6, 5, 16
+_WORST_IMAGES = 6
+_CROPS = 5
+_MOST_IN_MATRIX = 16
 
 
-def errors_section(errors: Mapping[str, Any], splits: Mapping[str, Split]) -> dict[str, Any]:
-    """Pictures are from val where it has objects, since that is the split to act on."""
-    judged = {name: own for name, own in errors["splits"].items() if own["hits"] + own["misses"]}
+def errors_section(errors: ErrorsDocument, splits: Mapping[str, Split]) -> dict[str, Any]:
+    """Return what errors.html shows.
+
+    Pictures are from val where it has objects, since that is the split to act on.
+    """
+    judged = {name: split for name, split in errors["splits"].items() if object_count(split)}
     shown = next(iter(judged), None)
-    images: list[JudgedImage] = judged[shown]["images"] if shown else []
-    wrong = [image for image in images if image["misses"] or image["false_alarms"]]
+    images = judged[shown]["images"] if shown else []
+    wrong = [image for image in images if error_count(image)]
     classes = judged[shown]["classes"] if shown else {}
-    weakest = sorted(
-        (c for c in classes if classes[c]["ap"] is not None), key=lambda c: classes[c]["ap"]
-    )
+    aps = {name: scores["ap"] for name, scores in classes.items() if scores["ap"] is not None}
+    weakest = sorted(aps, key=lambda name: aps[name])
     colours = dict(zip(weakest, COLOURS, strict=False))
     return {
         "judged": judged,
@@ -34,7 +47,8 @@ def errors_section(errors: Mapping[str, Any], splits: Mapping[str, Split]) -> di
         "crops": {cause: list(_crops(splits[shown], wrong, cause)) for cause in CAUSES if shown},
         "worst": [_whole(splits[shown], image) for image in wrong[:_WORST_IMAGES] if shown],
         "matrices": {
-            name: _matrix(own["confusion"], list(own["classes"])) for name, own in judged.items()
+            name: _matrix(split["confusion"], list(split["classes"]))
+            for name, split in judged.items()
         },
         "colours": colours,
         "curves": data_url("png", _curves_plot(judged, colours)) if judged else None,
@@ -51,6 +65,7 @@ def _mark(box: JudgedBox, *, is_captioned: bool) -> Mark:
 
 
 def _whole(split: Split, image: JudgedImage) -> dict[str, Any]:
+    """Return an image with a panel of all of it, on which its errors have captions."""
     boxes = [*image["detections"], *(box for box in image["labels"] if box["verdict"] != "hit")]
     marks = [_mark(box, is_captioned="cause" in box) for box in boxes]
     return {
@@ -60,18 +75,18 @@ def _whole(split: Split, image: JudgedImage) -> dict[str, Any]:
 
 
 def _crops(split: Split, images: list[JudgedImage], cause: str) -> Iterator[dict[str, Any]]:
-    """The surest false alarms, or the largest misses, and one at most from each image."""
+    """Yield a cause's highest-scoring false alarms or largest misses, at most one per image."""
 
     def rank(box: JudgedBox) -> float:
         x1, y1, x2, y2 = box["box"]
         return box.get("score", (x2 - x1) * (y2 - y1))
 
-    examples = [
-        (max(own, key=rank), image)
-        for image in images
-        for boxes in [image["labels"] if cause == "missed" else image["detections"]]
-        if (own := [box for box in boxes if box.get("cause") == cause])
-    ]
+    examples = []
+    for image in images:
+        boxes = image["labels"] if cause == "missed" else image["detections"]
+        with_cause = [box for box in boxes if box.get("cause") == cause]
+        if with_cause:
+            examples.append((max(with_cause, key=rank), image))
     for box, image in sorted(examples, key=lambda pair: -rank(pair[0]))[:_CROPS]:
         marks = label_marks(split, image["index"])
         if "other" in box:
@@ -79,8 +94,8 @@ def _crops(split: Split, images: list[JudgedImage], cause: str) -> Iterator[dict
         yield panel(split, image["index"], [*marks, _mark(box, is_captioned=True)], box["box"])
 
 
-def _matrix(cells: list[dict[str, Any]], classes: list[str]) -> dict[str, Any]:
-    """Of the classes with the most errors, if there are too many to show."""
+def _matrix(cells: list[ConfusionCell], classes: list[str]) -> dict[str, Any]:
+    """Return the confusion matrix, cut to the classes with the most errors if it is too large."""
     counts = {(cell["label"], cell["detected"]): cell["count"] for cell in cells}
     wrong_first = sorted(counts, key=lambda pair: pair[0] == pair[1])
     named = list(dict.fromkeys(name for pair in wrong_first for name in pair if name))
@@ -92,24 +107,28 @@ def _matrix(cells: list[dict[str, Any]], classes: list[str]) -> dict[str, Any]:
 
 
 @STYLE
-def _curves_plot(judged: Mapping[str, Any], colours: Mapping[str, str]) -> bytes:
-    """Class names stay out of it, since the plot's font may not have their letters."""
+def _curves_plot(judged: Mapping[str, JudgedSplit], colours: Mapping[str, str]) -> bytes:
+    """Plot each split's precision-recall curves.
+
+    Class names stay out of it, since the plot's font may not have their letters.
+    """
     figure = Figure((4.5 * len(judged), 3.1), layout="constrained")
     (row,) = figure.subplots(1, len(judged), sharey=True, squeeze=False)
-    for axes, (split, own) in zip(row, judged.items(), strict=True):
-        for name, curve in sorted(own["curves"].items(), key=lambda pair: pair[0] in colours):
+    for axes, (split_name, split) in zip(row, judged.items(), strict=True):
+        for name, curve in sorted(split["curves"].items(), key=lambda pair: pair[0] in colours):
             recalls = [step / 100 for step in range(len(curve))]
             axes.plot(recalls, curve, color=colours.get(name, "#c5ccd3"), linewidth=1.3)
-        precision = own["hits"] / max(1, own["hits"] + own["false_alarms"])
-        recall = own["hits"] / (own["hits"] + own["misses"])
+        precision = split["hits"] / max(1, split["hits"] + split["false_alarms"])
+        recall = split["hits"] / object_count(split)
         axes.plot(recall, precision, "ko", label="all classes, at the threshold")
-        axes.set(title=f"{split}, at IoU 0.5", xlabel="recall", xlim=(0, 1.01), ylim=(0, 1.02))
+        axes.set(title=f"{split_name}, at IoU 0.5", xlabel="recall", xlim=(0, 1.01), ylim=(0, 1.02))
     row[0].set_ylabel("precision")
     row[0].legend(loc="lower left")
     return png(figure)
 
 
 def _suspects(suspects: list[Suspect], splits: Mapping[str, Split]) -> dict[str, Any]:
+    """Return the counts of one kind's suspects, and figures of the likeliest."""
     figures = []
     for suspect in suspects[:_CROPS]:
         split = splits[suspect["split"]]

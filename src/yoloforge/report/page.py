@@ -6,6 +6,7 @@ import jinja2
 
 from yoloforge.data.records import SPLITS
 from yoloforge.data.shards import Split
+from yoloforge.evaluation.errors_document import read_errors
 from yoloforge.models.spec import ModelSpec
 from yoloforge.project.paths import Results
 from yoloforge.report.audit_section import audit_section
@@ -15,7 +16,9 @@ from yoloforge.utils.files import read_json, write_bytes
 
 
 def write_report(results: Results, spec: ModelSpec, training: dict[str, Any] | None = None) -> None:
-    errors, splits = read_json(results.errors), {n: Split(results.dataset, n) for n in SPLITS}
+    """Write report.html. Without a `training` section, it omits how the model was made."""
+    errors = read_errors(results.errors)
+    splits = {name: Split(results.dataset, name) for name in SPLITS}
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,

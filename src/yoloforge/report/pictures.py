@@ -9,13 +9,16 @@ from yoloforge.data.shards import Split
 from yoloforge.report.plots import picture_url
 from yoloforge.structures.box_formats import Box
 
-_SIDE, _LEAST_WINDOW_PX = 420, 96
+_MOST_SIDE_PX = 420
+_LEAST_WINDOW_PX = 96
 
 
 class Mark(NamedTuple):
+    """A box to draw over a picture."""
+
     box: Box
-    look: str
-    """A class of report.html's style."""
+    css_class: str
+    """A class of report.html's style sheet."""
     title: str
     is_captioned: bool = False
 
@@ -23,22 +26,24 @@ class Mark(NamedTuple):
 def panel(
     split: Split, index: int, marks: Iterable[Mark], around: Box | None = None
 ) -> dict[str, Any]:
-    """The whole image, or as much of it as shows a box and its surroundings."""
-    width, height = across, down = split.size(index)
-    x = y = 0
+    """Return a picture of the whole image, or of as much as shows a box and its surroundings."""
+    width, height = split.size(index)
+    x, y, across, down = 0, 0, width, height
     if around:
         x1, y1, x2, y2 = around
         reach = max(1.5 * (x2 - x1), 2 * (y2 - y1), _LEAST_WINDOW_PX)
-        across, down = round(min(width, reach * 4 / 3)), round(min(height, reach))
+        across = round(min(width, reach * 4 / 3))
+        down = round(min(height, reach))
         x = round(np.clip((x1 + x2 - across) / 2, 0, width - across))
         y = round(np.clip((y1 + y2 - down) / 2, 0, height - down))
     return {
         "file": split.images[index]["file_name"],
         "window": (x, y, across, down),
-        "url": picture_url(split.image(index).crop((x, y, x + across, y + down)), _SIDE),
+        "url": picture_url(split.image(index).crop((x, y, x + across, y + down)), _MOST_SIDE_PX),
         "marks": list(marks),
     }
 
 
 def label_marks(split: Split, index: int) -> list[Mark]:
+    """Return a mark for each of an image's labels."""
     return [Mark(label.box, "label", label.name) for label in split.labels[index]]

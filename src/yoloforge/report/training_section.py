@@ -11,6 +11,7 @@ from yoloforge.utils.files import read_json
 
 
 def training_section(project: Project) -> dict[str, Any]:
+    """Return what training.html shows."""
     settings = read_json(project.run)["params"]
     with project.training_table.open() as file:
         epochs = list(csv.DictReader(file))

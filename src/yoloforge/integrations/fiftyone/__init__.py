@@ -1,1 +1,1 @@
-"""Shows the project in FiftyOne. Import its modules only once its database is up."""
+"""The project's viewer, in FiftyOne. Import its modules only once its database is up."""

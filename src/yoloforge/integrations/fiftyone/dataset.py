@@ -4,17 +4,18 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import fiftyone as fo
+from fiftyone.core.utils import SetAttributes
 from filelock import FileLock
 
 from yoloforge.data.fixes import HASH_DIGITS, Fix, read_fixes
 from yoloforge.data.records import SPLITS
 from yoloforge.data.shards import Split
+from yoloforge.evaluation.errors_document import JudgedImage, Suspect, read_errors
 from yoloforge.integrations.fiftyone import layout
 from yoloforge.integrations.fiftyone.decisions import DROP, boxes_in, decisions, label_at
-from yoloforge.integrations.fiftyone.samples import State, refresh
+from yoloforge.integrations.fiftyone.samples import ImageState, refresh
 from yoloforge.integrations.fiftyone.unpacking import picture_path, unpack
 from yoloforge.project.paths import Project
 from yoloforge.utils import console
@@ -25,29 +26,36 @@ FORMAT = 1
 
 @contextmanager
 def opened(project: Project) -> Iterator[fo.Dataset]:
-    """For one process at a time, since `pull` can run while `view` does."""
-    fo.config.show_progress_bars = False
-    with FileLock(project.viewer_database / "dataset.lock"):
-        if fo.dataset_exists(name := _name(project)):
-            layout.keep_tile_tags(dataset := fo.load_dataset(name, reload=True))
+    """Yield the project's dataset, under a lock, since `pull` can run while `view` does."""
+    with (
+        FileLock(project.viewer_database / "dataset.lock"),
+        SetAttributes(fo.config, show_progress_bars=False),
+    ):
+        name = _name(project)
+        if fo.dataset_exists(name):
+            dataset = fo.load_dataset(name, reload=True)
+            layout.keep_tile_tags(dataset)
         else:
             dataset = layout.new_dataset(name)
         yield dataset
 
 
 def remember(dataset: fo.Dataset, **facts: object) -> None:
-    dataset.info = dataset.info | facts  # FiftyOne may not notice a change in place
+    """Store facts in the dataset's `info`."""
+    dataset.info = dataset.info | facts  # FiftyOne may not notice a change in place.
     dataset.save()
 
 
 def _name(project: Project) -> str:
-    """It moves with the project, and differs from that of any other in a shared database."""
-    if not (file := project.viewer_database / "name").exists():
+    """Return the dataset's name, which moves with the project and is unique in any database."""
+    file = project.viewer_database / "name"
+    if not file.exists():
         write_bytes(file, f"{project.home.name[:40]} {secrets.token_hex(3)}".encode())
     return file.read_text("utf-8")
 
 
 def up_to_date(project: Project) -> fo.Dataset:
+    """Return the dataset, refreshed if the labels, the audit or errors.json have changed."""
     splits = [Split(project.dataset, name) for name in SPLITS]
     files = [file_digest(path) for path in (project.audit, project.errors) if path.exists()]
     key = digest(str(project.home), files, [split.digest for split in splits])
@@ -55,20 +63,24 @@ def up_to_date(project: Project) -> fo.Dataset:
     with opened(project) as dataset:
         if dataset.info.get("key") != key:
             _refresh(dataset, project, splits)
-            if pulled := dataset.info.get("pulled", []):  # what is applied can't be taken back
+            pulled = dataset.info.get("pulled", [])
+            if pulled:  # A fix that is applied is forgotten here, so no pull can take it back.
                 pulled = sorted({fix.line() for fix in all_decisions(dataset)}.intersection(pulled))
-            layout.arrange(dataset, list({name: 0 for split in splits for name in split.class_ids}))
+            classes = dict.fromkeys(name for split in splits for name in split.class_ids)
+            layout.arrange(dataset, list(classes))
             remember(dataset, yoloforge_format=FORMAT, key=key, pulled=pulled)
     return dataset
 
 
 def all_decisions(dataset: fo.Dataset) -> list[Fix]:
+    """Return the user's decisions on every image that is in a split, as fixes."""
     shown = dataset.exists("split").exclude_fields("detections")
     samples = console.track(shown, "Reading decisions", len(shown))
     return [fix for sample in samples for fix in decisions(sample)]
 
 
 def _refresh(dataset: fo.Dataset, project: Project, splits: list[Split]) -> None:
+    """Update, remove and add samples to match the splits, and keep the user's work."""
     judged, suspects = _last_results(project, splits)
     findings = defaultdict(list)
     leaks: dict[str, str] = {}
@@ -76,7 +88,8 @@ def _refresh(dataset: fo.Dataset, project: Project, splits: list[Split]) -> None
         for file in filter(None, (finding["file"], finding.get("other"))):
             findings[file].append(finding)
             if finding["kind"] in ("leak", "leaked_copy"):
-                leaks.setdefault(file, finding["other"])  # which sorts a pair side by side
+                # Both images get the same value, so they sort side by side.
+                leaks.setdefault(file, finding["other"])
     fixes = defaultdict(list)
     for fix in read_fixes(project.fixes):
         fixes[fix.sha256 or fix.image].append(fix)
@@ -85,34 +98,38 @@ def _refresh(dataset: fo.Dataset, project: Project, splits: list[Split]) -> None
         entry = split.images[index]
         sample.filepath = str(picture_path(entry, project.cache))
         file = entry["file_name"]
-        sample["file"], sample["split"] = file, split.name
-        sample["findings"], sample["leak"] = (
-            sorted({f["kind"] for f in findings[file]}),
-            leaks.get(file),
-        )
+        sample["file"] = file
+        sample["split"] = split.name
+        sample["findings"] = sorted({finding["kind"] for finding in findings[file]})
+        sample["leak"] = leaks.get(file)
         sample["audit"] = "\n".join(f"{f['file']}: {f['message']}" for f in findings[file]) or None
-        own_fixes = fixes[entry["sha256"][:HASH_DIGITS]] + fixes[file]
-        refresh(sample, State(split.labels[index], judged.get(file), suspects[file], own_fixes))
+        image_fixes = fixes[entry["sha256"][:HASH_DIGITS]] + fixes[file]
+        state = ImageState(
+            split.labels[index], judged.get(file), suspects.get(file, ()), image_fixes
+        )
+        refresh(sample, state)
         return sample
 
-    places: dict[str, dict[str, tuple[Split, int]]] = defaultdict(dict)
+    # The split and the position of each image that has no sample yet, by hash and then by file.
+    unclaimed: dict[str, dict[str, tuple[Split, int]]] = defaultdict(dict)
     for split in splits:
         for index, entry in enumerate(split.images):
-            places[entry["sha256"]][entry["file_name"]] = split, index
-    stored_names, gone = set(dataset.values("file")), []
-    for sample in console.track(
-        dataset.iter_samples(autosave=True), "Updating images", len(dataset)
-    ):
-        own = places[sample.sha256]
-        renamed = [file for file in own if file not in stored_names]
-        if place := own.pop(sample.file, None) or (renamed and own.pop(renamed[0])):
-            describe(sample, *place)
+            unclaimed[entry["sha256"]][entry["file_name"]] = split, index
+    stored_names = set(dataset.values("file"))
+    gone = []
+    stored = dataset.iter_samples(autosave=True)
+    for sample in console.track(stored, "Updating images", len(dataset)):
+        identical = unclaimed[sample.sha256]
+        renamed = [file for file in identical if file not in stored_names]
+        if sample.file in identical or renamed:
+            file = sample.file if sample.file in identical else renamed[0]
+            describe(sample, *identical.pop(file))
             continue
         if any(finding["kind"] == "dropped_image" for finding in findings[sample.file]):
             sample.tags = [tag for tag in sample.tags if tag.strip().lower() != DROP]
         if _has_users_work(sample):
             sample["split"] = sample["leak"] = None
-            refresh(sample, State(list(map(label_at, sample.ingested))))
+            refresh(sample, ImageState(list(map(label_at, sample.ingested))))
         else:
             gone.append(sample.id)
     dataset.delete_samples(gone)
@@ -122,7 +139,7 @@ def _refresh(dataset: fo.Dataset, project: Project, splits: list[Split]) -> None
             "they stay in the viewer, with no split"
         )
 
-    new = [place for own in places.values() for place in own.values()]
+    new = [image for identical in unclaimed.values() for image in identical.values()]
     samples = (
         describe(layout.new_sample(split.images[index]), split, index) for split, index in new
     )
@@ -134,15 +151,19 @@ def _has_users_work(sample: fo.Sample) -> bool:
     return bool(sample.tags or any(box.tags for box in boxes) or decisions(sample))
 
 
-def _last_results(project: Project, splits: list[Split]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Verdicts and suspects by file, but for splits whose labels have changed since."""
-    errors = read_json(project.errors) if project.errors.exists() else {}
-    current = {s.name for s in splits if errors.get("labels", {}).get(s.name) == s.digest}
-    if errors and len(current) < len(splits):
+def _last_results(
+    project: Project, splits: list[Split]
+) -> tuple[dict[str, JudgedImage], dict[str, list[Suspect]]]:
+    """Return the last run's verdicts and suspects by file, in splits whose labels are unchanged."""
+    if not project.errors.exists():
+        return {}, {}
+    errors = read_errors(project.errors)
+    current = {split.name for split in splits if errors["labels"].get(split.name) == split.digest}
+    if len(current) < len(splits):
         console.warn("labels have changed since the last run; `dvc repro` brings its verdicts back")
     suspects = defaultdict(list)
-    for suspect in errors.get("suspects", []):
+    for suspect in errors["suspects"]:
         if suspect["split"] in current:
             suspects[suspect["file"]].append(suspect)
-    judged = (errors["splits"][name] for name in current if name in errors["splits"])
+    judged = (split for name, split in errors["splits"].items() if name in current)
     return {image["file"]: image for split in judged for image in split["images"]}, suspects

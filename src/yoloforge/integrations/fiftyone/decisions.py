@@ -16,16 +16,18 @@ _UNMOVED_PX = 0.05
 
 
 def key_of(label: Label) -> str:
+    """Return a label as text, by which a box remembers the ingested label that it came from."""
     return json.dumps([label.name, *map(float, label.box)])
 
 
 def label_at(key: str) -> Label:
+    """Return the label that a key stands for."""
     name, x1, y1, x2, y2 = json.loads(key)
     return Label(name, (x1, y1, x2, y2))
 
 
 def label_of(box: fo.Detection, sample: fo.Sample) -> Label:
-    """As it stands now, in pixels. A suspect's is the label that it proposes."""
+    """Return a box as it stands now, in pixels. For a suspect, return the label it proposes."""
     name = getattr(box, "proposed", None) or (box.label or "").strip() or "object"
     x, y, width, height = box.bounding_box
     sides = (sample.metadata.width, sample.metadata.height) * 2
@@ -41,11 +43,13 @@ def is_unmoved(label: Label, ingested: Label) -> bool:
 
 
 def is_as_ingested(label: Label | None, key: str) -> bool:
+    """Return whether a label still has the class and the box of the ingested one."""
     ingested = label_at(key)
     return label is not None and label.name == ingested.name and is_unmoved(label, ingested)
 
 
 def tags_of(thing: fo.Sample | fo.Detection) -> set[str]:
+    """Return the tags in lower case, since users type them in any."""
     return {tag.strip().lower() for tag in thing.tags}
 
 
@@ -54,16 +58,18 @@ def boxes_in(sample: fo.Sample, field: str) -> list[fo.Detection]:
 
 
 def accepted(sample: fo.Sample) -> list[fo.Detection]:
-    """A tag on the doubted label is as good as one on the suspect."""
-    labels = {
-        getattr(x, "ingested", None) for x in boxes_in(sample, "labels") if ACCEPT in tags_of(x)
-    }
+    """Return the suspects that are tagged `accept`, or whose doubted label is."""
+    tagged = [box for box in boxes_in(sample, "labels") if ACCEPT in tags_of(box)]
+    keys = {getattr(box, "ingested", None) for box in tagged} - {None}
     suspects = boxes_in(sample, "suspects")
-    return [s for s in suspects if ACCEPT in tags_of(s) or s.ingested in labels - {None}]
+    return [box for box in suspects if ACCEPT in tags_of(box) or box.ingested in keys]
 
 
 def keyed_labels(sample: fo.Sample) -> list[tuple[fo.Detection, str | None]]:
-    """Each box with the label that it came from. The app's copy of a box comes from none."""
+    """Return each box with the key of the label that it came from, or None if the user drew it.
+
+    A box that was duplicated in the app counts as drawn.
+    """
     boxes = boxes_in(sample, "labels")
     first = {getattr(box, "ingested", None): box.id for box in reversed(boxes)}
     keys = {first[key]: key for key in sample.ingested or [] if key in first}
@@ -71,7 +77,7 @@ def keyed_labels(sample: fo.Sample) -> list[tuple[fo.Detection, str | None]]:
 
 
 def decisions(sample: fo.Sample) -> list[Fix]:
-    """An edit by hand wins over an accepted proposal for the same label."""
+    """Return the fixes for one image. An edit by hand wins over a proposal for the same label."""
     image = Fix(sample.file, sample.sha256[:HASH_DIGITS])
     if DROP in tags_of(sample):
         return [image]
@@ -85,12 +91,14 @@ def decisions(sample: fo.Sample) -> list[Fix]:
             added.append(label)
     for suspect in accepted(sample):
         proposed = None if suspect.kind == "spurious" else label_of(suspect, sample)
-        if (key := suspect.ingested) in now and is_as_ingested(now[key], key):
+        key = suspect.ingested
+        if key in now and is_as_ingested(now[key], key):
             now[key] = proposed
         elif proposed and not key:
             added.append(proposed)
-    return [
+    changes = [
         image._replace(was=label_at(key), now=label)
         for key, label in now.items()
         if not is_as_ingested(label, key)
-    ] + [image._replace(now=label) for label in dict.fromkeys(added)]
+    ]
+    return changes + [image._replace(now=label) for label in dict.fromkeys(added)]

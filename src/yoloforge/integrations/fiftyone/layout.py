@@ -1,7 +1,6 @@
 """The dataset's fields, saved views and colours, and the app that shows them."""
 
 import io
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
@@ -37,7 +36,8 @@ _VERDICT_COLOURS = {
 
 
 def new_dataset(name: str) -> fo.Dataset:
-    dataset = fo.Dataset()  # temporary until it is whole
+    """Create an empty dataset with the viewer's fields, saved views, colours and sidebar."""
+    dataset = fo.Dataset()  # It stays temporary, with no name of ours, until it is complete.
     for field, attributes in BOX_FIELDS.items():
         dataset.add_sample_field(field, fo.EmbeddedDocumentField, embedded_doc_type=fo.Detections)
         for attribute, kind in attributes.items():
@@ -69,30 +69,30 @@ def new_dataset(name: str) -> fo.Dataset:
             "boxes": list(BOX_FIELDS),
             "image": ["split", "file", "errors", "hits", "misses", "false_alarms", "suspect"],
             "audit": ["findings", "audit", "leak"],
-            "metadata": [
-                f"metadata.{name}" for name in fo.ImageMetadata._fields_ordered if name != "_cls"
-            ],
+            "metadata": [f"metadata.{name}" for name in fo.ImageMetadata().field_names],
             "other": ["filepath", "sha256", "ingested", "id", "created_at", "last_modified_at"],
         }.items()
     ]
     dataset.save()
-    dataset.name, dataset.persistent = name, True
+    dataset.name = name
+    dataset.persistent = True
     return dataset
 
 
 def new_sample(entry: Mapping[str, Any]) -> fo.Sample:
+    """Return an empty sample for an image's COCO entry."""
     metadata = fo.ImageMetadata(width=entry["width"], height=entry["height"])
     empty = dict.fromkeys([*BOX_FIELDS, *_LIST_FIELDS])
     return fo.Sample("unset.jpg", metadata=metadata, sha256=entry["sha256"], **empty)
 
 
 def _views(dataset: fo.Dataset) -> dict[str, fo.DatasetView]:
-    """Each has the worst first. Of the worst images, those of val lead."""
+    """Return the saved views by title, each worst first. Among the worst images, val's lead."""
     views = {WORST_VIEW: dataset.exists("split").sort_by([("split", -1), ("errors", -1)])}
     for cause in CAUSES:
         field = "labels" if cause == "missed" else "detections"
-        own = dataset.filter_labels(field, F("cause") == cause)
-        views[f"Cause: {cause}"] = own.sort_by(F(f"{field}.detections").length(), reverse=True)
+        view = dataset.filter_labels(field, F("cause") == cause)
+        views[f"Cause: {cause}"] = view.sort_by(F(f"{field}.detections").length(), reverse=True)
     return views | {
         "Images with suspects": dataset.exists("suspect").sort_by("suspect", reverse=True),
         "Audit findings": dataset.exists("audit").sort_by(F("findings").length(), reverse=True),
@@ -101,7 +101,7 @@ def _views(dataset: fo.Dataset) -> dict[str, fo.DatasetView]:
 
 
 def arrange(dataset: fo.Dataset, classes: list[str]) -> None:
-    """What follows from the samples: a tile for each suspect, and the classes to annotate with."""
+    """Save the Suspects view anew, with a tile for each, and set the classes to annotate with."""
     if dataset.has_saved_view(SUSPECTS_VIEW):
         dataset.delete_saved_view(SUSPECTS_VIEW)
     tiles = dataset.to_patches("suspects", other_fields=["split", "file"])
@@ -114,7 +114,7 @@ def arrange(dataset: fo.Dataset, classes: list[str]) -> None:
 
 
 def keep_tile_tags(dataset: fo.Dataset) -> None:
-    """Moves tags from the tiles of the Suspects view to their boxes.
+    """Move tags from the tiles of the Suspects view to their boxes.
 
     The app tags a tile unless told to tag its label, and tiles are made anew at any time, each
     with the tags of its image.
@@ -125,19 +125,19 @@ def keep_tile_tags(dataset: fo.Dataset) -> None:
     for tag in tiles.distinct("tags"):
         ids, image_ids = tiles.match_tags(tag).values(["id", "sample_id"])
         images = set(dataset.match_tags(tag).values("id"))
-        own = [tile for tile, image in zip(ids, image_ids, strict=True) if image not in images]
-        tiles.select(own).tag_labels(tag, "suspects")
+        tagged = [tile for tile, image in zip(ids, image_ids, strict=True) if image not in images]
+        tiles.select(tagged).tag_labels(tag, "suspects")
         tiles.select(ids).untag_samples(tag)
 
 
 @contextmanager
 def app(dataset: fo.Dataset, port: int) -> Iterator[None]:
-    """Serves the app, on the worst images. `remote` only stops FiftyOne from opening a browser."""
-    logging.getLogger("fiftyone").setLevel(logging.ERROR)
+    """Serve the app for a block, open on the worst images."""
     # In a container FiftyOne ignores its own setting, and listens everywhere unless told here.
     address = fo.config.default_app_address
     view = dataset.load_saved_view(WORST_VIEW) if dataset.has_saved_view(WORST_VIEW) else dataset
-    with redirect_stdout(io.StringIO()):  # where it tells of each wait for its server
+    # FiftyOne prints each wait for its server. `remote` only stops it from opening a browser.
+    with redirect_stdout(io.StringIO()):
         fo.launch_app(view, port=port, address=address, remote=True)
     try:
         yield

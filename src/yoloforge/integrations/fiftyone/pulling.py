@@ -1,4 +1,4 @@
-"""Merges the decisions in FiftyOne into fixes.yaml, which its owner may have edited too.
+"""The merge of the decisions in FiftyOne into fixes.yaml, which its owner may have edited too.
 
 The dataset remembers the lines of the last pull, and only what has changed since then is carried
 over. So pulling twice adds nothing, and taking a tag off again takes its fix back.
@@ -14,7 +14,7 @@ from yoloforge.utils import console
 
 
 def pull(project: Project) -> tuple[list[Fix], list[Fix]]:
-    """Gives the fixes that it added to the file, and those that it removed."""
+    """Update fixes.yaml, and return the fixes that were added and those that were removed."""
     with opened(project) as dataset:
         written = {fix.line(): fix for fix in read_fixes(project.fixes)}
         decided = {fix.line(): fix for fix in all_decisions(dataset)}

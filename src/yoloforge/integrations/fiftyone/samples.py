@@ -1,4 +1,4 @@
-"""Brings a sample up to date with the dataset and the last run, and keeps the user's work on it.
+"""The refresh of a sample from the dataset and the last run, which keeps the user's work on it.
 
 A tagged box that a new run would replace moves to the field `earlier`.
 """
@@ -11,9 +11,8 @@ from pycocotools import mask
 
 from yoloforge.data.fixes import Fix, same_label
 from yoloforge.data.records import Label
-from yoloforge.evaluation.label_issues import Suspect
+from yoloforge.evaluation.errors_document import COUNT_KEYS, JudgedImage, Suspect, error_count
 from yoloforge.evaluation.matching import MATCH_IOU
-from yoloforge.evaluation.verdicts import Counts, JudgedImage
 from yoloforge.integrations.fiftyone.decisions import (
     ACCEPT,
     DROP,
@@ -32,7 +31,7 @@ from yoloforge.integrations.fiftyone.label_matching import after_fixes, match_la
 _JUDGEMENTS = ("verdict", "cause", "iou")
 
 
-class State(NamedTuple):
+class ImageState(NamedTuple):
     """What the project now knows of an image."""
 
     labels: Sequence[Label]
@@ -41,42 +40,46 @@ class State(NamedTuple):
     fixes: Sequence[Fix] = ()
 
 
-def refresh(sample: fo.Sample, state: State) -> None:
+def refresh(sample: fo.Sample, state: ImageState) -> None:
+    """Bring a sample's boxes and counts up to date with `state`, and keep its tags and edits."""
     for suspect in accepted(sample):
-        suspect.tags = suspect.tags if ACCEPT in tags_of(suspect) else [*suspect.tags, ACCEPT]
+        if ACCEPT not in tags_of(suspect):
+            suspect.tags = [*suspect.tags, ACCEPT]
     drawn = {box.id: label_of(box, sample) for box, key in keyed_labels(sample) if not key}
-    heirs = match_labels(sample.ingested or [], drawn, state.labels, state.fixes)
-    labels, retired = _merged_labels(sample, state, heirs)
-    suspects, settled = _merged_suspects(sample, state, heirs)
+    matched = match_labels(sample.ingested or [], drawn, state.labels, state.fixes)
+    labels, retired = _merged_labels(sample, state, matched)
+    suspects, settled = _merged_suspects(sample, state, matched)
     retired += settled + [box for box in boxes_in(sample, "detections") if box.tags]
 
     judged = state.judged
-    verdicts = {
-        key_of(Label(x["label"], x["box"])): x for x in (judged["labels"] if judged else [])
+    verdicts: dict[str, Mapping[str, Any]] = {
+        key_of(Label(box["label"], box["box"])): box for box in (judged["labels"] if judged else [])
     }
     doubts = {suspect.ingested: suspect.confidence for suspect in suspects if suspect.ingested}
     for box in labels:
-        box.tags = [tag for tag in box.tags if tag.strip().lower() != ACCEPT]  # now on its suspect
+        # An `accept` on a label has just been copied to its suspect.
+        box.tags = [tag for tag in box.tags if tag.strip().lower() != ACCEPT]
         box["suspect"] = doubts.get(box.ingested)
         for name in _JUDGEMENTS:
-            box[name] = verdicts.get(box.ingested, {}).get(name)  # type: ignore[call-overload]
+            box[name] = verdicts.get(box.ingested, {}).get(name)
     detections = [
         _box(
-            Label(x["label"], x["box"]),
+            Label(pred["label"], pred["box"]),
             sample,
-            confidence=x["score"],
-            **{n: x.get(n) for n in _JUDGEMENTS},
+            confidence=pred["score"],
+            **{name: pred.get(name) for name in _JUDGEMENTS},
         )
-        for x in (judged["detections"] if judged else [])
+        for pred in (judged["detections"] if judged else [])
     ]
-    fields = {"labels": labels, "detections": detections, "suspects": suspects}
-    for field, boxes in (fields | {"earlier": boxes_in(sample, "earlier") + retired}).items():
-        sample[field] = fo.Detections(detections=boxes)
+    sample["labels"] = fo.Detections(detections=labels)
+    sample["detections"] = fo.Detections(detections=detections)
+    sample["suspects"] = fo.Detections(detections=suspects)
+    sample["earlier"] = fo.Detections(detections=boxes_in(sample, "earlier") + retired)
     sample["ingested"] = list(map(key_of, state.labels))
     sample["suspect"] = max((suspect.confidence for suspect in suspects), default=None)
-    sample["errors"] = judged and judged["misses"] + judged["false_alarms"]
-    for name in Counts.__annotations__:
-        sample[name] = judged and judged.get(name)
+    sample["errors"] = error_count(judged) if judged else None
+    for key in COUNT_KEYS:
+        sample[key] = judged[key] if judged else None
 
 
 def _box(label: Label, sample: fo.Sample, **attributes: Any) -> fo.Detection:
@@ -84,77 +87,95 @@ def _box(label: Label, sample: fo.Sample, **attributes: Any) -> fo.Detection:
 
 
 def _relative(label: Label, sample: fo.Sample) -> list[float]:
-    (x1, y1, x2, y2), width, height = label.box, sample.metadata.width, sample.metadata.height
+    """Return a label's box in FiftyOne's form: x, y, width and height, in shares of the image."""
+    x1, y1, x2, y2 = label.box
+    width, height = sample.metadata.width, sample.metadata.height
     return [x1 / width, y1 / height, (x2 - x1) / width, (y2 - y1) / height]
 
 
 def _merged_labels(
-    sample: fo.Sample, state: State, heirs: Mapping[str, Label]
+    sample: fo.Sample, state: ImageState, matched: Mapping[str, Label]
 ) -> tuple[list[fo.Detection], list[fo.Detection]]:
-    """A box takes on its heir's class and place, unless edited. Also gives the boxes to retire."""
-    kept, retired = [], []
+    """Return the boxes for the field `labels`, and those that retire to `earlier`.
+
+    A box takes on its matched label's class and position, unless the user has edited them.
+    """
+    kept = []
+    retired = []
     for box, key in keyed_labels(sample):
-        current, heir = label_of(box, sample), heirs.get(key or box.id)
-        if key and heir and key_of(heir) != key:
+        current = label_of(box, sample)
+        new_label = matched.get(key or box.id)
+        if key and new_label and key_of(new_label) != key:
             earlier = [x for x in (label_at(key), after_fixes(label_at(key), state.fixes)) if x]
             if any(current.name == label.name for label in earlier):
-                box.label = heir.name
+                box.label = new_label.name
             if any(is_unmoved(current, label) for label in earlier):
-                box.bounding_box = _relative(heir, sample)
-        if heir or not key:
-            box["ingested"] = heir and key_of(heir)
+                box.bounding_box = _relative(new_label, sample)
+        if new_label or not key:
+            box["ingested"] = new_label and key_of(new_label)
             kept.append(box)
-        elif (tags := tags_of(box)) - {ACCEPT, DROP} or not (
-            DROP in tags or is_as_ingested(current, key)
-        ):
+            continue
+        tags = tags_of(box)
+        is_edited = DROP not in tags and not is_as_ingested(current, key)
+        if is_edited or tags - {ACCEPT, DROP}:
             retired.append(box)
-    claimed = set(heirs.values())
-    new = [x for x in state.labels if x not in claimed]
-    return kept + [_box(x, sample, ingested=key_of(x), iscrowd=x.crowd) for x in new], retired
+    claimed = set(matched.values())
+    new = [
+        _box(label, sample, ingested=key_of(label), iscrowd=label.crowd)
+        for label in state.labels
+        if label not in claimed
+    ]
+    return kept + new, retired
 
 
 def _merged_suspects(
-    sample: fo.Sample, state: State, heirs: Mapping[str, Label]
+    sample: fo.Sample, state: ImageState, matched: Mapping[str, Label]
 ) -> tuple[list[fo.Detection], list[fo.Detection]]:
-    """A tagged suspect stays until the labels settle it, and no new one repeats it."""
+    """Return the boxes for the field `suspects`, and those that retire to `earlier`.
+
+    A tagged suspect stays until the labels settle it, and no new one repeats it.
+    """
 
     def is_open(box: fo.Detection) -> bool:
-        if not (key := box.ingested):
+        key = box.ingested
+        if not key:
             return not any(same_label(label_of(box, sample), label) for label in state.labels)
         doubted = label_at(key)
-        return key in heirs and (
-            key_of(heirs[key]) == key or after_fixes(doubted, state.fixes) == doubted
+        return key in matched and (
+            key_of(matched[key]) == key or after_fixes(doubted, state.fixes) == doubted
         )
 
-    kept, retired = [], []
+    kept = []
+    retired = []
     for box in (box for box in boxes_in(sample, "suspects") if box.tags):
         if is_open(box):
             kept.append(box)
-            if heir := heirs.get(box.ingested):
-                box["ingested"] = key_of(heir)
+            if new_label := matched.get(box.ingested):
+                box["ingested"] = key_of(new_label)
                 if box.kind != "location":
-                    box.bounding_box = _relative(heir, sample)
+                    box.bounding_box = _relative(new_label, sample)
         elif tags_of(box) - {ACCEPT}:
             retired.append(box)
 
     def repeats(box: fo.Detection, earlier: fo.Detection) -> bool:
-        overlap = mask.iou([[*box.bounding_box]], [[*earlier.bounding_box]], [0]).item()
-        return box.ingested == earlier.ingested and bool(box.ingested or overlap >= MATCH_IOU)
+        iou = mask.iou([[*box.bounding_box]], [[*earlier.bounding_box]], [0]).item()
+        return box.ingested == earlier.ingested and bool(box.ingested or iou >= MATCH_IOU)
 
     new = [_suspect(suspect, sample) for suspect in state.suspects]
     return kept + [box for box in new if not any(repeats(box, old) for old in kept)], retired
 
 
 def _suspect(suspect: Suspect, sample: fo.Sample) -> fo.Detection:
-    """Named by its fix, and drawn where the label should be, or else where it is."""
+    """Return a suspect's box, named by its fix, where the label should be or else where it is."""
     key = key_of(Label(suspect["label"], suspect["box"])) if suspect["label"] else None
     proposed = suspect["proposed"]
     label = Label(proposed["label"], proposed["box"]) if proposed else label_at(key or "")
+    kind = suspect["kind"]
     fix = {
         "missing": f"add {label.name}",
         "class": f"{suspect['label']} to {label.name}",
         "location": f"move {label.name}",
         "spurious": f"remove {label.name}",
-    }[kind := suspect["kind"]]
+    }[kind]
     attributes = {"kind": kind, "proposed": proposed and label.name, "ingested": key}
     return _box(label._replace(name=fix), sample, confidence=suspect["score"], **attributes)

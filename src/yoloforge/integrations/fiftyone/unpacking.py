@@ -12,10 +12,12 @@ from yoloforge.utils.parallel import on_all_cores
 
 
 def picture_path(entry: Mapping[str, Any], cache: Path) -> Path:
+    """Return where the image with this COCO entry is unpacked."""
     return cache / "pictures" / f"{entry['sha256'][:32]}.jpg"
 
 
 def unpack(splits: list[Split], cache: Path) -> None:
+    """Write each image that the cache lacks, as a JPEG file."""
     missing = {
         path: split.reader(index)
         for split in splits
