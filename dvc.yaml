@@ -1,13 +1,15 @@
+# yoloforge writes its own stages here, and `yoloforge upgrade` keeps them up to date around yours.
 # DVC cannot follow imports, so `fingerprint` hashes the code that each stage runs, and each stage
 # depends on its own hash. Only `evaluate` and `inspect` depend on the test split.
-# Outputs are single files wherever they can be, since DVC deletes all else in a folder that it owns.
 stages:
   fingerprint:
+    meta:
+      yoloforge_template: 2
     cmd: python pipeline/fingerprint.py
     always_changed: true
     outs:
       - build/fingerprints:
-          persist: true  # for a clone that lacks the source
+          persist: true
 
   start:
     cmd: python pipeline/start.py
@@ -15,7 +17,13 @@ stages:
       - pipeline/start.py
       - build/fingerprints/start.json
       - build/fingerprints/weights.json
-    params: [model, train.freeze, search.trials, search.depth, search.width, search.compound_steps]
+    params:
+      - model
+      - train.freeze
+      - search.trials
+      - search.depth
+      - search.width
+      - search.compound_steps
     outs:
       - build/start
 
@@ -27,9 +35,10 @@ stages:
       - build/fingerprints/data.json
       - build/fingerprints/fixes.json
       - ${data.source}
-    params: [data, model.resolution]
+    params:
+      - data
+      - model.resolution
     outs:
-      # These persist, or a run in a clone that lacks the source would remove what it had pulled.
       - build/dataset:
           persist: true
       - reports/audit.json:
@@ -42,7 +51,11 @@ stages:
       - build/fingerprints/anchors.json
       - build/start
       - build/dataset/train.json
-    params: [seed, model.name, model.anchor_free, anchors]
+    params:
+      - seed
+      - model.name
+      - model.anchor_free
+      - anchors
     outs:
       - build/anchors.json
       - reports/anchors.png
@@ -64,19 +77,19 @@ stages:
       - model
       - anchors
       - search
-      - train.batch
       - train.accumulate
-      - train.optimiser
+      - train.augment
+      - train.batch
+      - train.final_lr_factor
+      - train.freeze
+      - train.loss
       - train.lr
       - train.momentum
-      - train.schedule
-      - train.final_lr_factor
-      - train.weight_decay
+      - train.optimiser
       - train.pretrained_lr_factor
-      - train.freeze
-      - train.augment
-      - train.loss
+      - train.schedule
       - train.speed
+      - train.weight_decay
     outs:
       - build/search
       - reports/search.csv
@@ -93,11 +106,7 @@ stages:
       - build/search/best.json
     params:
       - seed
-      - model.name
-      - model.backbone
-      - model.compound
-      - model.e_elan
-      - model.rep_conv
+      - model
       - pretrain
       - train.weight_decay
       - train.pretrained_lr_factor
@@ -118,7 +127,10 @@ stages:
       - build/anchors.json
       - build/search
       - build/pretrain
-    params: [seed, model, train]
+    params:
+      - seed
+      - model
+      - train
     outs:
       - build/train/weights.safetensors
       - build/train/run.json
@@ -137,7 +149,8 @@ stages:
       - build/dataset/val
       - build/train/weights.safetensors
       - build/train/run.json
-    params: [export]
+    params:
+      - export
     outs:
       - build/export/model.safetensors
       - build/export/model.onnx
@@ -157,7 +170,8 @@ stages:
       - build/export/model.safetensors
       - build/export/model.onnx
       - build/export/scores.json
-    params: [evaluate]
+    params:
+      - evaluate
     outs:
       - reports/resolutions.json
       - reports/predictions/val.json
@@ -178,7 +192,11 @@ stages:
       - build/start
       - build/anchors.json
       - build/search/best.json
-    params: [seed, model, train, inspect.folds]
+    params:
+      - seed
+      - model
+      - train
+      - inspect.folds
     outs:
       - build/folds/train.json
 
@@ -205,7 +223,8 @@ stages:
       - reports/metrics.json
       - reports/class_metrics.json
       - reports/resolutions.json
-    params: [inspect]
+    params:
+      - inspect
     outs:
       - reports/errors.json
       - reports/report.html

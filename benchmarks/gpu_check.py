@@ -140,6 +140,7 @@ def speed(record: Record, _: Path) -> None:
 def training(record: Record, data: Path) -> None:
     """`init --minutes`, and then what the stages do, with the loop in place of Ray Train."""
     from yoloforge.cli.init import for_dataset
+
     from yoloforge.config.schema import DataParams
     from yoloforge.data.audit.auditor import audit
     from yoloforge.models.convert.hub import DownloadError, download_backbone

@@ -1,10 +1,10 @@
-"""Failures that a user can mend. Each message gives the place, the cause and the remedy."""
+"""Failures that a user can fix. Each message gives the place, the cause and the remedy."""
 
 from collections.abc import Sequence
 
 
 class YoloforgeError(Exception):
-    """Shown as a message, with no traceback."""
+    """The base of our errors. A command shows one as a message, with no traceback."""
 
 
 class ParamsError(YoloforgeError):
@@ -24,11 +24,11 @@ class MachineError(YoloforgeError):
 
 
 def listing(lines: Sequence[str], most: int = 20) -> str:
-    """One indented line each, with a count in place of those past `most`."""
+    """Format lines as an indented list, with a count in place of those past `most`."""
     rest = [f"... and {len(lines) - most} more"] if len(lines) > most else []
     return "".join(f"\n  {line}" for line in [*lines[:most], *rest])
 
 
 def few(names: Sequence[str]) -> str:
-    """The first dozen, on one line."""
+    """Format the first dozen names on one line."""
     return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")

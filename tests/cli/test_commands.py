@@ -66,7 +66,7 @@ def test_score_says_what_does_not_fit(tmp_path):
     assert "image_id '1'" in failure("score", write(labels, document), tmp_path / "r.json")
 
 
-def test_summary():
+def test_summary_gives_a_models_size_and_cost():
     published = json_of("summary", "yolov7-tiny", "--classes", 80)
     assert published == {
         "parameters": 6_228_762,
@@ -86,7 +86,7 @@ def test_summary():
     )
 
 
-def test_check(tmp_path):
+def test_check_reports_a_dataset_and_writes_its_labels_as_coco(tmp_path):
     source = easy_dataset(tmp_path / "source", {"train": 3, "val": 2, "test": 1})
     write(source / "images/train/train0.png", "no image")
     report = json_of("check", source, "--coco", tmp_path / "coco")
@@ -231,13 +231,6 @@ def test_a_users_edits_to_the_checkout_reach_no_new_project(tmp_path):
     assert load_params(tmp_path / "new/params.yaml").seed == 0
 
 
-def test_the_demos_pipeline_is_the_templates():
-    for name in template_files():
-        if name.parts[0] in ("pipeline", "dvc.yaml", ".dvcignore"):
-            template = REPOSITORY / "src/yoloforge/template" / name
-            assert (REPOSITORY / name).read_text() == template.read_text(), name
-
-
 @pytest.mark.parametrize(("workers", "passes", "batch"), [(2, 2, 16), (3, 1, 18), (1, 5, 20)])
 def test_init_finds_the_demo_a_batch_for_any_workers_and_passes(tmp_path, workers, passes, batch):
     yoloforge(
@@ -263,16 +256,17 @@ def test_no_command_takes_a_setting_that_it_would_not_use(tmp_path, arguments, m
 
 
 def test_a_run_that_would_delete_a_users_file_stops_first(tmp_path, monkeypatch):
-    yoloforge("init", tmp_path), monkeypatch.chdir(tmp_path)
+    yoloforge("init", tmp_path)
+    monkeypatch.chdir(tmp_path)
     project = Project()
-    ours = [
+    outputs = [
         project.exported_int8,
         project.int8_file,
         project.weights,
         project.labels("val"),
         project.dataset / "val/00000.bin",
     ]
-    for path in (*ours, Path("build/export/model.engine"), Path("build/search/.DS_Store")):
+    for path in (*outputs, Path("build/export/model.engine"), Path("build/search/.DS_Store")):
         write(path, "")
     fingerprint.run(project)
 
@@ -281,9 +275,6 @@ def test_a_run_that_would_delete_a_users_file_stops_first(tmp_path, monkeypatch)
         with pytest.raises(YoloforgeError, match=f"(?s)would delete.*{name}"):
             fingerprint.run(project)
         stray.unlink()
-    write(Path("dvc.yaml"), {"stages": {"export": {"outs": ["build/export"]}}})  # as in 0.1.0
-    with pytest.raises(YoloforgeError, match=r"(?s)copy the dvc\.yaml.*model\.engine"):
-        fingerprint.run(project)
 
 
 @pytest.mark.parametrize("loading_s", [0, 2])

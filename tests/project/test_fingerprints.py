@@ -8,10 +8,12 @@ import pytest
 from support import coco_document, easy_dataset, picture, rewrite_keeping_size_and_mtime, run, write
 
 from yoloforge.config.schema import DataParams
-from yoloforge.project.fingerprints import SourceAwayError, data_fingerprint
-from yoloforge.stages.fingerprint import STAGES
+from yoloforge.project.fingerprints import SourceAwayError, code_fingerprint, data_fingerprint
+from yoloforge.project.paths import ProjectPaths
+from yoloforge.project.pipeline import stages_of
 from yoloforge.utils import file_hashes
-from yoloforge.utils.code_hash import code_fingerprint
+
+STAGES = list(stages_of(ProjectPaths(Path())))[1:]
 
 
 def test_a_fingerprint_covers_every_module_that_python_loads():
@@ -30,17 +32,19 @@ for stage in sys.argv[1:]:
 @pytest.mark.parametrize(
     ("name", "stages"),
     [
-        ("yoloforge/models/losses/yolov7.py", {"search", "train", "folds"}),
-        ("yoloforge/training/classifier/job.py", {"pretrain"}),
-        ("yoloforge/integrations/ray/trials.py", {"search", "folds"}),
-        ("yoloforge/data/formats/voc.py", {"ingest"}),
-        ("yoloforge/export/onnx_file.py", {"search", "export"}),
-        ("yoloforge/inference/detector.py", {"export", "evaluate"}),
-        ("yoloforge/reporting/report.html", {"inspect"}),
-        ("yoloforge/integrations/fiftyone/dataset.py", set()),
-        ("yoloforge/evaluation/label_issues.py", {"inspect"}),
-        ("ray", {"search", "train", "folds"}),
-        ("onnxscript", {"search", "export"}),
+        ("training/loader/augment.py", {"search", "train", "folds"}),
+        ("integrations/ray/workers.py", {"train", "folds"}),
+        ("data/formats/voc.py", {"ingest"}),
+        ("export/onnx_file.py", {"search", "export"}),
+        ("inference/detector.py", {"export", "evaluate"}),
+        ("report/templates/report.html", {"inspect"}),
+        ("integrations/fiftyone/dataset.py", set()),
+        ("integrations/mlflow/store.py", set()),
+        ("evaluation/label_issues.py", {"inspect"}),
+        ("onnx", {"search", "export", "evaluate"}),
+        ("matplotlib", {"anchors", "search", "inspect"}),
+        ("ray", set()),
+        ("psutil", set()),
     ],
 )
 def test_code_reruns_only_the_stages_that_run_it(name, stages):
@@ -48,7 +52,7 @@ def test_code_reruns_only_the_stages_that_run_it(name, stages):
 
 
 def dataset(folder, way):
-    """Its settings, a label file, and an image."""
+    """Make a dataset, and return its settings, a label file, and an image."""
     source = easy_dataset(folder / "source", {"train": 2})
     images, label = source / "images", source / "labels/train/train0.txt"
     settings = {"source": source}
@@ -80,7 +84,8 @@ def settled(monkeypatch):
 def test_a_change_that_keeps_size_and_mtime_is_seen_and_a_touch_is_not(tmp_path, way):
     params, label, image = dataset(tmp_path, way)
     seen = [data_fingerprint(params, tmp_path / "cache")]
-    image.touch(), label.touch()
+    image.touch()
+    label.touch()
     assert data_fingerprint(params, tmp_path / "cache") == seen[0]
     for path, old, new in ((label, b"9", b"8"), (image, b"IEND", b"IENd")):
         time.sleep(0.02)  # a tick of the file system's clock
@@ -93,7 +98,8 @@ def test_a_change_that_keeps_size_and_mtime_is_seen_and_a_touch_is_not(tmp_path,
 @pytest.mark.parametrize("way", ["folder", "coco file"])
 def test_a_second_fingerprint_reads_only_what_was_touched(tmp_path, monkeypatch, way):
     params, label, _ = dataset(tmp_path, way)
-    first, opened = data_fingerprint(params, tmp_path / "cache"), []
+    first = data_fingerprint(params, tmp_path / "cache")
+    opened = []
     for module in (builtins, io):
         monkeypatch.setattr(
             module,
@@ -109,7 +115,8 @@ def test_a_second_fingerprint_reads_only_what_was_touched(tmp_path, monkeypatch,
         return {Path(path).suffix for path in opened if "/source/" in path}
 
     assert read_again() == set()
-    time.sleep(0.02), label.touch()
+    time.sleep(0.02)
+    label.touch()
     assert ".png" not in read_again()
 
 
@@ -120,10 +127,8 @@ def test_a_file_that_has_just_changed_is_not_remembered(tmp_path):
 
 def test_a_label_file_without_any_of_its_images_counts_as_away(tmp_path):
     document = coco_document([(0, "a.png", (64, 48))], [(0, 1, (1, 1, 9, 9), 0)], {1: "a"})
-    data, cache = (
-        DataParams(source=str(write(tmp_path / "labels.json", document))),
-        tmp_path / ".cache",
-    )
+    data = DataParams(source=str(write(tmp_path / "labels.json", document)))
+    cache = tmp_path / ".cache"
     for away in (data, DataParams(source=str(tmp_path / "none"))):
         with pytest.raises(SourceAwayError):
             data_fingerprint(away, cache)

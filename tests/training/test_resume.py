@@ -30,7 +30,7 @@ def files(job):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_case_15_a_run_resumed_inside_an_epoch_ends_with_the_same_bytes(easy, tmp_path, device):
+def test_a_run_resumed_inside_an_epoch_ends_with_the_same_bytes(easy, tmp_path, device):
     if device == "cuda" and best_device().type != "cuda":
         pytest.skip("needs a GPU")
     params = {"epochs": 6, "batch": 4, "augment": AugmentParams(multi_scale=0.5)}
@@ -42,7 +42,7 @@ def test_case_15_a_run_resumed_inside_an_epoch_ends_with_the_same_bytes(easy, tm
     assert result(resumed, device).to_bytes() == result(straight, device).to_bytes()
 
 
-def test_cases_16_and_25_other_inputs_start_afresh_and_leave_the_old_state(easy, tmp_path):
+def test_other_inputs_start_afresh_and_leave_the_old_state(easy, tmp_path):
     doubled = tuple(
         tuple((2 * w, 2 * h) for w, h in level) for level in make_job(easy, None).spec.anchors
     )
@@ -129,7 +129,7 @@ def poison(monkeypatch, is_bad):
     )
 
 
-def test_case_12_a_bad_step_reaches_no_part_of_a_checkpoint(easy, tmp_path, monkeypatch):
+def test_a_bad_step_reaches_no_part_of_a_checkpoint(easy, tmp_path, monkeypatch):
     """Its box in half precision cannot arise: test_step.py holds the loss to float32."""
     job = make_job(easy, tmp_path, epochs=2, batch=4)
     list(stopped_at(5, job)(CPU))
@@ -145,7 +145,7 @@ def test_case_12_a_bad_step_reaches_no_part_of_a_checkpoint(easy, tmp_path, monk
     assert [epoch.skipped_steps for epoch in result(job).history] == [0, 1]
 
 
-def test_case_12_repeated_bad_steps_stop_the_run_with_the_reason(tmp_path, monkeypatch):
+def test_repeated_bad_steps_stop_the_run_with_the_reason(tmp_path, monkeypatch):
     source = easy_dataset(tmp_path / "source", {"train": 60, "val": 1, "test": 1})
     dataset = ingest(source, tmp_path / "dataset")
     with pytest.raises(ModelError, match=r"^epoch 1: most steps .* lower train\.lr"):
@@ -155,7 +155,7 @@ def test_case_12_repeated_bad_steps_stop_the_run_with_the_reason(tmp_path, monke
         result(make_job(dataset, tmp_path, batch=2))
 
 
-def test_case_13_after_a_collapse_the_best_weights_are_kept_and_it_is_flagged(easy, tmp_path):
+def test_after_a_collapse_the_best_weights_are_kept_and_it_is_flagged(easy, tmp_path):
     job = make_job(easy, tmp_path, epochs=100, val_every=10)
     good = result(job, until=90)
     wrecked = {name: good.step_state[name] * 0.01 for name in ("weights", "ema_weights")}

@@ -10,6 +10,7 @@ from yoloforge import __version__
 from yoloforge.config.catalogue import ModelName
 from yoloforge.config.schema import FormatName
 from yoloforge.errors import YoloforgeError
+from yoloforge.utils import console
 from yoloforge.utils.processes import run_program
 
 app = typer.Typer(
@@ -28,7 +29,7 @@ Format = Annotated[
     FormatName | None,
     typer.Option("--format", case_sensitive=False, help="Needed only where two formats disagree."),
 ]
-Settings = Annotated[
+SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="A setting of params.yaml. Values are YAML."),
 ]
@@ -36,6 +37,14 @@ Model = Annotated[
     str, typer.Argument(help="An .onnx or .safetensors file, or models:/NAME@ALIAS in MLflow.")
 ]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to serve on, on loopback.")]
+
+_SERVERS = ("node", "runs", "view")
+
+
+@app.callback()
+def _show_progress(context: typer.Context) -> None:
+    if context.invoked_subcommand not in _SERVERS:
+        context.with_resource(console.ProgressBar(f"yoloforge {context.invoked_subcommand}"))
 
 
 @app.command()
@@ -46,7 +55,7 @@ def init(
     ] = None,
     images: Images = None,
     format_name: Format = None,
-    settings: Settings = None,
+    settings: SetOption = None,
     minutes: Annotated[
         float | None, typer.Option(metavar="M", help="Fit the model and its epochs to this time.")
     ] = None,
@@ -55,9 +64,17 @@ def init(
     ] = False,
 ) -> None:
     """Make a git and DVC project that is ready for `dvc repro`."""
-    from yoloforge.cli import init
+    from yoloforge.cli import projects
 
-    init.init(folder, data, images, _given(settings, format_name), minutes, paper)
+    projects.init(folder, data, _given(settings, format_name, images), minutes, paper)
+
+
+@app.command()
+def upgrade() -> None:
+    """Bring a project that an earlier release made up to date."""
+    from yoloforge.cli import projects
+
+    projects.upgrade()
 
 
 @app.command()
@@ -65,7 +82,7 @@ def check(
     path: Annotated[Path, typer.Argument(help="The dataset's folder, zip archive or label file.")],
     images: Images = None,
     format_name: Format = None,
-    settings: Settings = None,
+    settings: SetOption = None,
     coco: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the labels to DIR/<split>.json.")
     ] = None,
@@ -74,14 +91,14 @@ def check(
     """Read and audit a dataset, as the pipeline would."""
     from yoloforge.cli import check
 
-    check.check(path, images, _given(settings, format_name), coco, as_json)
+    check.check(path, _given(settings, format_name, images), coco, as_json)
 
 
 @app.command()
 def summary(
     name: ModelName,
     classes: Annotated[int, typer.Option(min=1, max=100_000, help="The number of classes.")],
-    settings: Settings = None,
+    settings: SetOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a model's layers, size and cost."""
@@ -145,13 +162,13 @@ def evaluate(
     ),
     images: Images = None,
     format_name: Format = None,
-    settings: Settings = None,
+    settings: SetOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Score an exported model on another labelled dataset, with a report."""
     from yoloforge.cli import evaluate
 
-    evaluate.evaluate(model, path, images, _given(settings, format_name), out, as_json)
+    evaluate.evaluate(model, path, _given(settings, format_name, images), out, as_json)
 
 
 @app.command()
@@ -191,9 +208,10 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Detect objects with an exported model."""
+    from yoloforge.api import load_detector
     from yoloforge.cli import predict
 
-    predict.predict(predict.load(model, resolution), sources, confidence, out, labels, as_json)
+    predict.predict(load_detector(model, resolution), sources, confidence, out, labels, as_json)
 
 
 @app.command()
@@ -230,7 +248,7 @@ def export_labels(
         Literal["coco", "yolo"], typer.Option("--format", case_sensitive=False)
     ] = "coco",
 ) -> None:
-    """Export this project's images with their mended and fixed labels."""
+    """Export this project's images with their repaired and fixed labels."""
     from yoloforge.cli import labels
 
     labels.export_labels(out, label_format)
@@ -270,13 +288,19 @@ def node(
     run_node(join, ip, port or 6379, cpus)
 
 
-def _given(settings: list[str] | None, format_name: FormatName | None = None) -> dict[str, Any]:
+def _given(
+    settings: list[str] | None, format_name: FormatName | None = None, images: Path | None = None
+) -> dict[str, Any]:
+    """Return the settings of `--set`, with those that have options of their own."""
     from yoloforge.config.loading import parse_assignments
 
     given = parse_assignments(settings or [])
-    if format_name and "data.format" in given:
-        raise YoloforgeError("--format and --set data.format are one setting; give one")
-    return given | ({"data.format": format_name} if format_name else {})
+    for name, value in (("format", format_name), ("images", images)):
+        if value and f"data.{name}" in given:
+            raise YoloforgeError(f"--{name} and --set data.{name} are one setting; give one")
+        if value:
+            given[f"data.{name}"] = str(value)
+    return given
 
 
 def main() -> None:

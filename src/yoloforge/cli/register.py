@@ -1,10 +1,10 @@
-"""`register`."""
+"""The command `register`."""
 
 import re
 
 from yoloforge.errors import ModelError, YoloforgeError
 from yoloforge.integrations.mlflow import registry
-from yoloforge.integrations.mlflow.tracking import OutboxSender
+from yoloforge.integrations.mlflow.sender import OutboxSender
 from yoloforge.project.paths import Project
 from yoloforge.utils import console
 
@@ -17,12 +17,14 @@ def register(target: str, int8: bool) -> None:
             f"{target}: write NAME or NAME@ALIAS, in letters, digits, _ and -. MLflow keeps the "
             "aliases latest, v1, v2 and so on for itself"
         )
-    project, (name, alias) = Project(), parts.groups("")
+    name, alias = parts.groups("")
+    project = Project()
     file = project.int8_file if int8 else project.exported_onnx
     if not file.exists():
-        setting = "set export.int8 to true, and " * int8
+        setting = "set export.int8 to true, and " if int8 else ""
         raise ModelError(f"there is no {file}; {setting}run `dvc repro`")
-    if not (sender := OutboxSender(project)).deliver():
+    sender = OutboxSender(project)
+    if not sender.deliver():
         raise YoloforgeError("MLflow is away, so nothing was registered; try again once it is back")
     store = sender.store
     version = registry.register(store.client, store.experiment, file, name, alias)

@@ -1,4 +1,4 @@
-"""For commands that need a stage's outputs."""
+"""Runs the first stages, for the commands that need their outputs."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ from yoloforge.errors import YoloforgeError
 
 
 def bring_up_to_date(stage: str) -> None:
-    """With this environment's Python."""
+    """Run `dvc repro` for a stage, with this environment's Python."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     command = [sys.executable, "-m", "dvc", "repro", "--quiet", stage]
     if subprocess.run(command, env=os.environ | {"PATH": path}).returncode:

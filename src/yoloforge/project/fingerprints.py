@@ -1,4 +1,4 @@
-"""Hashes of the inputs that DVC cannot see: files that may be null, or that it wrongly trusts."""
+"""Hashes the inputs that DVC cannot see: code, optional files, and edits that keep an mtime."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -10,8 +10,15 @@ from yoloforge.data.source.class_folders import class_folders
 from yoloforge.data.source.files import File, files_in, is_archive
 from yoloforge.data.source.index import SourceIndex, root_of
 from yoloforge.errors import DatasetError, ParamsError
+from yoloforge.utils.code_hash import PACKAGE, code_hashes, reach
 from yoloforge.utils.file_hashes import FileHashes
 from yoloforge.utils.files import digest, file_digest
+
+_BYSTANDERS = {
+    *("filelock", "huggingface_hub", "joblib", "mlflow", "platformdirs", "psutil", "pyarrow"),
+    *("pydantic", "ray", "rich", "typing_extensions"),
+}
+"""The libraries that only schedule, fetch, record, check or print. They change no output."""
 
 
 class SourceAwayError(DatasetError):
@@ -19,8 +26,9 @@ class SourceAwayError(DatasetError):
 
 
 def data_fingerprint(params: DataParams, cache: Path) -> str:
-    """Covers the content of all that `ingest` reads."""
-    source, images = Path(params.source), Path(params.images) if params.images else None
+    """Hash the content of all that `ingest` reads."""
+    source = Path(params.source)
+    images = Path(params.images) if params.images else None
     if missing := [path for path in (source, images) if path and not path.exists()]:
         raise SourceAwayError(f"{missing[0]}: no such folder or file; check the dataset's path")
     roots = [root for root in (root_of(source, images), images) if root]
@@ -43,11 +51,12 @@ def data_fingerprint(params: DataParams, cache: Path) -> str:
 
 
 def _is_the_demo(params: DataParams) -> bool:
-    """Whether the data is the demo, whose images are made from its recipe."""
+    """Return whether the data is the demo, whose images are made from its recipe."""
     return bool(READERS["demo"].label_files(SourceIndex.of(params)))
 
 
 def _as_read(params: DataParams, hashes: FileHashes) -> str:
+    """Hash the labels as they are read, and the images that they name."""
     folder = SourceIndex.of(params)
     datasets = readings(folder, params.format)
     named = {record.file for dataset in datasets for record in dataset.records}
@@ -63,7 +72,7 @@ def _as_read(params: DataParams, hashes: FileHashes) -> str:
 
 
 def _on_disk(files: list[File]) -> list[str]:
-    """The paths of these files, or of the archives that hold them, each once."""
+    """Return the paths of these files, or of the archives that hold them, each once."""
     return list(dict.fromkeys(file.archive or file.path for file in files))
 
 
@@ -86,7 +95,17 @@ def weights_fingerprint(params: ModelParams) -> str | None:
 def pretrain_fingerprint(params: PretrainParams, cache: Path) -> str | None:
     if not (params.epochs and params.source):
         return None
-    classes, hashes = class_folders(Path(params.source)), FileHashes(cache / "hashes/pretrain.json")
+    classes = class_folders(Path(params.source))
+    hashes = FileHashes(cache / "hashes/pretrain.json")
     value = digest([hashes.of(list(map(str, paths))) for paths in classes.values()])
     hashes.save()
     return value
+
+
+def code_fingerprint(module: str) -> dict[str, str]:
+    """Return a hash of each of our files that a stage can reach, and each library's version."""
+    files, libraries = reach(module)
+    files.discard(PACKAGE / "release.py")
+    if PACKAGE / "report/page.py" in files:
+        files.update(PACKAGE.glob("report/templates/*.html"))
+    return code_hashes(files, libraries - _BYSTANDERS)

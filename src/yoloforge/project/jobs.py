@@ -1,4 +1,4 @@
-"""Training jobs made from a project's settings, for `search`, `train` and `ablate`."""
+"""Makes training jobs from a project's settings, for the stages and for `ablate`."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -14,23 +14,26 @@ from yoloforge.project.starting_weights import StartingWeightsCache
 from yoloforge.training.classifier.job import ClassifierJob
 from yoloforge.training.init_weights import StartingWeights
 from yoloforge.training.job import Job
+from yoloforge.training.key import code_key
 from yoloforge.utils.files import read_json
 
 
 class JobFactory:
-    """For settings that may depart from params.yaml's.
+    """Makes jobs for settings that may depart from params.yaml's.
 
     The stages `start` and `anchors` must have run. Where what they wrote does not suit the
     settings, their work is done again here.
     """
 
-    def __init__(self, project: Project, code: str) -> None:
-        self._project, self._code = project, code
-        self._train, self._starts = Split(project.dataset, "train"), StartingWeightsCache(project)
+    def __init__(self, project: Project, code: str = "") -> None:
+        self._project = project
+        self._train = Split(project.dataset, "train")
+        self._starts = StartingWeightsCache(project)
         self._anchors = {_anchor_inputs(project.params): read_json(project.anchors)}
 
     def job(self, params: Params) -> Job:
-        model, start = params.model, self._starts.of(params.model)
+        model = params.model
+        start = self._starts.of(model)
         source = start.spec if start else None
         if source and model.weights:
             check_agreement(model, source)
@@ -46,7 +49,7 @@ class JobFactory:
             spec=spec,
             params=params.train,
             seed=params.seed,
-            code=self._code,
+            code=code_key("yoloforge.training.loop", uses_timm=bool(model.backbone)),
             start=start,
             checkpoint_seconds=params.cluster.checkpoint_seconds,
         )
@@ -62,13 +65,16 @@ def _anchor_inputs(params: Params) -> object:
 
 
 def with_classifier_backbone(job: Job, backbone: Path) -> Job:
-    """A backbone that has known no other data has nothing to forget, so it keeps the full rate."""
+    """Return a job that starts from the pretrained classifier's backbone.
+
+    One that has known no other data has nothing to forget, so it keeps the full learning rate.
+    """
     params = job.params if job.start else replace(job.params, pretrained_lr_factor=1)
     return replace(job, params=params, start=StartingWeights.at(backbone))
 
 
 def classifier_job(
-    project: Project, params: Params, start: StartingWeights | None, code: str
+    project: Project, params: Params, start: StartingWeights | None, code: str = ""
 ) -> ClassifierJob:
     return ClassifierJob(
         spec=ModelSpec.of(params.model, (), ()).of_backbone(),
@@ -79,6 +85,6 @@ def classifier_job(
         weight_decay=params.train.weight_decay,
         flip=params.train.augment.flip,
         seed=params.seed,
-        code=code,
+        code=code_key(ClassifierJob.__module__, uses_timm=bool(params.model.backbone)),
         cache=project.cache,
     )

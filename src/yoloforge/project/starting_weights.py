@@ -11,19 +11,22 @@ from yoloforge.utils.files import file_digest
 
 
 class StartingWeightsCache:
-    """The output of the stage `start` where that suits, and otherwise a file in the cache."""
+    """Finds a model's starting weights: the `start` stage's, or else a file in the cache."""
 
     def __init__(self, project: Project) -> None:
-        model, self._folder = project.params.model, project.cache / "starts"
+        model = project.params.model
+        self._folder = project.cache / "starts"
         start = StartingWeights.at(project.start_weights) if model.brings_weights else None
         self._known = {(model.weights, model.backbone): start}
 
     def of(self, model: ModelParams) -> StartingWeights | None:
-        if (key := (model.weights, model.backbone)) not in self._known:
+        key = model.weights, model.backbone
+        if key not in self._known:
             weights = starting_weights(model)
             self._known[key] = self._saved(weights) if weights else None
         return self._known[key]
 
     def _saved(self, weights: Weights) -> StartingWeights:
-        weights.save(draft := self._folder / f"{os.getpid()}.safetensors")
+        draft = self._folder / f"{os.getpid()}.safetensors"
+        weights.save(draft)
         return StartingWeights.at(draft.replace(draft.with_stem(file_digest(draft))))

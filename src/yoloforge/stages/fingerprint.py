@@ -1,72 +1,53 @@
-"""Runs before every `dvc repro`: checks the params, and writes what the other stages depend on."""
+"""Runs first every time: checks the project, and hashes what the other stages depend on."""
 
 from functools import partial
 from pathlib import Path
 
-from yoloforge.integrations.mlflow.outbox import Outbox
-from yoloforge.project.fingerprints import (
-    SourceAwayError,
-    data_fingerprint,
-    pretrain_fingerprint,
-    refuse_output_as_weights,
-    weights_fingerprint,
-)
+from yoloforge.project import fingerprints
+from yoloforge.project.dvc_file import refuse_stale
 from yoloforge.project.outputs import link_int8, refuse_to_delete_strays
 from yoloforge.project.paths import Project
+from yoloforge.project.pipeline import stages_of
 from yoloforge.utils import console
-from yoloforge.utils.code_hash import code_fingerprint
 from yoloforge.utils.files import file_digest, write_json
-
-STAGES = (
-    "start",
-    "ingest",
-    "anchors",
-    "search",
-    "pretrain",
-    "train",
-    "export",
-    "evaluate",
-    "folds",
-    "inspect",
-)
 
 
 def run(project: Project) -> None:
-    params = project.params
-    data, model, pretrain = params.data, params.model, params.pretrain
-    refuse_output_as_weights(model, project.build)
+    refuse_stale(project.dvc_file)
+    fingerprints.refuse_output_as_weights(project.params.model, project.build)
     refuse_to_delete_strays(project)
-    link_int8(project)  # as after `dvc pull`
-    try:
-        write_json(project.fingerprint("data"), data_fingerprint(data, project.cache))
-    except SourceAwayError:
-        if not project.fingerprint("data").exists():
-            raise
-    of_pretrain = partial(pretrain_fingerprint, pretrain, project.cache)
-    for name, is_away, fingerprint in (
-        ("weights", _is_away(model.weights), partial(weights_fingerprint, model)),
-        ("pretrain_data", _is_away(pretrain.source), of_pretrain),
-    ):
-        # A clone may have pulled what was made from a source that it lacks.
-        if not (is_away and project.fingerprint(name).exists()):
-            write_json(project.fingerprint(name), fingerprint())
-    if _is_away(data.source):
-        console.warn(
-            f"data.source ({data.source}) is not here; to work from pulled shards, use "
-            "`dvc repro --allow-missing`"
-        )
+    link_int8(project)  # which `dvc pull` does not restore
+    _write_sources(project)
     for name, path in (("adopted", project.adopted_search), ("fixes", project.fixes)):
         write_json(project.fingerprint(name), file_digest(path) if path.exists() else None)
-    write_json(project.fingerprint("trial"), code_fingerprint("yoloforge.integrations.ray.trials"))
-    for stage in STAGES:
-        write_json(project.fingerprint(stage), code_fingerprint(f"yoloforge.stages.{stage}"))
-    if Outbox(project).waiting():
-        from yoloforge.integrations.mlflow.tracking import (
-            OutboxSender,  # which takes seconds to load
+    for name, stage in stages_of(project).items():
+        if stage.module != __name__:
+            write_json(project.fingerprint(name), fingerprints.code_fingerprint(stage.module))
+
+
+def _write_sources(project: Project) -> None:
+    """Hash the user's data and weights. A clone that lacks them keeps the hashes that it pulled."""
+    params = project.params
+    try:
+        of_data = fingerprints.data_fingerprint(params.data, project.cache)
+        write_json(project.fingerprint("data"), of_data)
+    except fingerprints.SourceAwayError:
+        if not project.fingerprint("data").exists():
+            raise
+    if _is_away(params.data.source):
+        console.warn(
+            f"data.source ({params.data.source}) is not here; to work from pulled shards, use "
+            "`dvc repro --allow-missing`"
         )
 
-        if OutboxSender(project).deliver() and not Outbox(project).waiting():
-            console.say("MLflow now has the record that was waiting for it.")
+    of_weights = partial(fingerprints.weights_fingerprint, params.model)
+    of_pretrain = partial(fingerprints.pretrain_fingerprint, params.pretrain, project.cache)
+    for name, source, fingerprint in (
+        ("weights", params.model.weights, of_weights),
+        ("pretrain_data", params.pretrain.source, of_pretrain),
+    ):
+        if not (_is_away(source) and project.fingerprint(name).exists()):
+            write_json(project.fingerprint(name), fingerprint())
 
 
 def _is_away(path: str | None) -> bool:

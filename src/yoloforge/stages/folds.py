@@ -2,30 +2,25 @@
 
 from yoloforge.project.paths import Project
 from yoloforge.utils import console
-from yoloforge.utils.files import file_digest, write_json
+from yoloforge.utils.files import write_json
 
 
-def run(project: Project) -> None:
-    if not (count := project.params.inspect.folds):
+def run(project: Project, *, in_process: bool = False) -> None:
+    count = project.params.inspect.folds
+    if not count:
         write_json(project.fold_predictions, None)
         console.say("Training labels are not checked (inspect.folds is 0).")
         return
-    # Imported here, so that a project without folds does not wait for PyTorch and Ray.
-    from yoloforge.integrations.ray.executors import executor_for
-    from yoloforge.integrations.ray.trials import run_round
+    # Imported here, so that a stage that is off loads no PyTorch.
     from yoloforge.project.jobs import JobFactory
+    from yoloforge.stages.trainers import train_side_by_side
     from yoloforge.training import folds
 
-    params = project.chosen_params()
-    jobs = folds.jobs(
-        JobFactory(project, file_digest(project.fingerprint("trial"))).job(
-            params.without_pretraining().as_trial()
-        ),
-        count,
-    )
-    console.say(f"Training {count} models side by side, each without one part of train.")
-    with executor_for(params.cluster) as executor:
-        failures = run_round(executor, jobs, per_gpu=params.search.trials_per_gpu)
+    # Without classifier pretraining, which would see every box.
+    params = project.chosen_params().without_pretraining().as_trial()
+    jobs = folds.jobs(JobFactory(project).job(params), count)
+    console.say(f"Training {count} models, each without one part of train.")
+    failures = train_side_by_side(jobs, params, in_process=in_process)
     write_json(project.fold_predictions, folds.detections(jobs, failures), indent=None)
     for job in jobs:
         job.checkpoints.keep_only_result()

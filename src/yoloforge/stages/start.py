@@ -8,10 +8,11 @@ from yoloforge.utils.files import write_json
 
 
 def run(project: Project) -> None:
-    params, model = project.params, project.params.model
+    params = project.params
+    model = params.model
     source = Path(model.weights).name if model.weights else model.backbone
     if source or params.train.freeze:
-        # Imported here, so that a model with nothing to check does not wait for PyTorch to load.
+        # Imported here, so that a stage with nothing to do loads no PyTorch.
         from yoloforge.models.convert.compatibility import check_start
         from yoloforge.models.convert.loading import starting_weights
 

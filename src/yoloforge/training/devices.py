@@ -4,9 +4,10 @@ import ctypes
 import os
 import platform
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import joblib
 import torch
@@ -16,20 +17,24 @@ from yoloforge.utils.gpus import Gpu, Gpus, find_gpus
 
 Arguments = ParamSpec("Arguments")
 Tell = Callable[[str], object]
-"""Is told what a run goes without, and why."""
+"""A function that is told what a run goes without, and why."""
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
+_HOARDING_MALLOC = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
+"""Options that keep freed memory, or each large tensor would be faulted in anew at every step."""
+_USUAL_MALLOC = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26}
+"""The values that glibc settles on by itself, in a process that frees large blocks."""
 _NOT_DETERMINISTIC = " does not have a deterministic implementation"
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """What there is to train on."""
+    """The cores and GPUs that there are to train on."""
 
     cores: int
     gpus: tuple[Gpu, ...]
     has_bfloat16: bool
-    """On all the GPUs, or without any on the CPU."""
+    """Whether all the GPUs have bfloat16, or the CPU if there are none."""
 
     @classmethod
     def here(cls) -> "Hardware":
@@ -44,21 +49,25 @@ def best_device() -> torch.device:
 
 
 def announced_gpus() -> Gpus:
-    """The usable GPUs, after one warning if there are others."""
-    if (gpus := find_gpus()).warning:
+    """Find the usable GPUs, and warn once of any others."""
+    gpus = find_gpus()
+    if gpus.warning:
         console.warn_once(gpus.warning)
     return gpus
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Elsewhere PyTorch emulates it, many times more slowly than float32."""
+    """Return whether a device has bfloat16 in hardware. Emulated, it is many times slower."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def prepare(device: torch.device, *, deterministic: bool) -> None:
-    """A CPU is always deterministic. CUDA's fastest kernels add up in no fixed order."""
+    """Set the process up to train on a device.
+
+    A CPU is always deterministic. CUDA's fastest kernels add up in no fixed order.
+    """
     if device.type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         if device.index is not None:
@@ -66,17 +75,14 @@ def prepare(device: torch.device, *, deterministic: bool) -> None:
         torch.use_deterministic_algorithms(deterministic)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.benchmark = not deterministic
-    elif platform.libc_ver()[0] == "glibc":
-        # It would hand each large tensor back to the kernel, and fault it in anew at the next step.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    else:
+        _tune_malloc(_HOARDING_MALLOC)
 
 
 def deterministic_where_possible(
     step: Callable[Arguments, None], tell: Tell
 ) -> Callable[Arguments, None]:
-    """Takes the step again, with any kernel, if one of its operations has no deterministic one.
+    """Wrap a step, so that it is taken again with any kernel if it has no deterministic one.
 
     PyTorch's `warn_only` is not set from the start, since attention then drops its own.
     """
@@ -94,3 +100,30 @@ def deterministic_where_possible(
         return step(*arguments, **options)
 
     return take
+
+
+@contextmanager
+def preserved_torch_state() -> Iterator[None]:
+    """Undo, after a block, what `prepare` and building networks change in a caller's process."""
+    determinism: Any = torch.utils.deterministic
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    fills_memory = determinism.fill_uninitialized_memory
+    benchmark = torch.backends.cudnn.benchmark
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices=gpus), torch.enable_grad():
+            yield
+    finally:
+        if torch.cuda.is_initialized():
+            torch.cuda.set_device(gpus[0] if gpus else 0)
+            torch.use_deterministic_algorithms(is_deterministic, warn_only=warn_only)
+            determinism.fill_uninitialized_memory = fills_memory
+            torch.backends.cudnn.benchmark = benchmark
+        _tune_malloc(_USUAL_MALLOC)
+
+
+def _tune_malloc(options: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)

@@ -11,7 +11,7 @@ from yoloforge.training.job import Job
 
 
 def jobs(job: Job, count: int) -> list[Job]:
-    """Each trains as the final model does, but for classifier pretraining, which sees every box."""
+    """Return a job for each fold: this job, without that fold's images."""
     images = job.split("train").images
     if len(images) < 2 * count:
         raise ParamsError(f"inspect.folds: {count} is too many for {len(images)} training images")
@@ -25,6 +25,7 @@ def jobs(job: Job, count: int) -> list[Job]:
 
 
 def detections(trained: Sequence[Job], failures: Mapping[str, str]) -> list[dict[str, Any]]:
+    """Return each model's COCO results in the images that it did not learn from."""
     if failures:
         raise ModelError(f"inspect.folds: a fold failed: {next(iter(failures.values()))}")
     return [

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from yoloforge.config.schema import ClusterParams, TrainParams
 from yoloforge.data.shards import Split
-from yoloforge.models.convert.transfer import Transfer
+from yoloforge.models.convert.transfer import Transfer, matching_classes
 from yoloforge.models.network import Network
 from yoloforge.models.spec import ModelSpec
 from yoloforge.models.weights import Weights
 from yoloforge.training.checkpoint import CheckpointStore
 from yoloforge.training.init_weights import StartingWeights, initial_network
+from yoloforge.training.key import data_key
 from yoloforge.training.loader.cached_dataset import CachedDataset, as_input
 from yoloforge.training.loader.sampler import Sampler
 from yoloforge.training.optim.schedule import Schedule
@@ -23,7 +24,10 @@ _SAMPLE_IMAGES = 16
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """Paths are absolute, since workers run in other folders."""
+    """A training: its data, model, settings and seed.
+
+    Paths are absolute, since workers run in other folders.
+    """
 
     dataset: Path
     cache: Path
@@ -31,17 +35,21 @@ class Job:
     params: TrainParams
     seed: int
     code: str
-    """A fingerprint of the training code."""
+    """A hash of the training code and its libraries, from `code_key`."""
     start: StartingWeights | None = None
     scored_epochs: tuple[int, ...] = ()
-    """In place of `params.val_every`."""
+    """The epochs to validate after, in place of `params.val_every`."""
     left_out: tuple[int, ...] = ()
-    """Images of train that it does not learn from, by position."""
+    """The positions of the training images that it does not learn from."""
     checkpoint_seconds: float = ClusterParams.checkpoint_seconds
 
     def is_scored(self, epoch: int) -> bool:
-        """Validation is counted back from the last epoch."""
+        """Return whether an epoch is validated. They are counted back from the last."""
         return epoch in (self.scored_epochs or range(self.params.epochs, 0, -self.params.val_every))
+
+    def is_finished(self) -> bool:
+        """Return whether the cache has this training's result."""
+        return self.checkpoints.latest().has_reached(self.params.epochs, self.params)
 
     def split(self, name: str) -> Split:
         return Split(self.dataset, name)
@@ -60,17 +68,23 @@ class Job:
 
     @property
     def shortfall(self) -> str | None:
+        """A warning, if the run is too short to learn much."""
         return self.schedule.shortfall(from_detector=bool(self.start and self.start.spec.classes))
 
     @cached_property
     def dataset_hash(self) -> str:
+        """A hash of the train and val splits, names and all."""
         return digest([self.split(name).digest for name in ("train", "val")])
 
-    @property
+    @cached_property
     def key(self) -> str:
-        settings = asdict(self.spec), asdict(self.params), self.seed, self.scored_epochs
+        """A hash of all that decides the weights, and of nothing else, such as a class's name."""
+        data = [data_key(self.split(name)) for name in ("train", "val")]
+        spec = asdict(self.spec) | {"classes": len(self.spec.classes), "head": self.spec.head}
+        params = asdict(self.params), self.params.loss.assigner_for(self.spec.head)
+        start = self.start and (self.start.digest, matching_classes(self.start.spec, self.spec))
         return digest(
-            self.dataset_hash, settings, self.start and self.start.digest, self.left_out, self.code
+            data, spec, params, start, self.seed, self.scored_epochs, self.left_out, self.code
         )
 
     @property

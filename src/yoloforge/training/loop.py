@@ -16,24 +16,30 @@ from yoloforge.training.loader.batch_loader import BatchLoader
 from yoloforge.training.step import COUNTERS, Step
 from yoloforge.training.validation import Validator
 
+_LOSS_TERMS = slice(3)
+"""The counters that hold the box, objectness and class losses."""
 _SAVING_SHARE = 0.05
 _MOST_UNDONE = 25
-"""Steps in a row. The count is read this seldom too, since reading it holds up a GPU."""
+"""How many steps in a row may be undone. A GPU's counters are read no more often."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Progress:
+    """The state of a training after one step."""
+
     steps_done: int
     resumed_at: int
     """The steps that were done before this call."""
     elapsed_s: float
-    """Since this call's first step began."""
+    """The time since this call's first step began."""
     waited_s: float
-    """Of that time, for images to be read."""
-    epoch: Epoch | None = None
-    """Set on the step that ends an epoch."""
-    went_without: tuple[str, ...] = ()
-    """What of `train.speed` this step has found that the network cannot have, and why."""
+    """The part of that time that was spent waiting for images."""
+    loss: float | None
+    """The mean loss of this epoch so far, when it was last read."""
+    epoch: Epoch | None
+    """The epoch that this step has ended, if it has."""
+    went_without: tuple[str, ...]
+    """The parts of `train.speed` that this step has found the network to rule out, and why."""
 
 
 def train(
@@ -42,44 +48,52 @@ def train(
     until_epoch: int | None = None,
     checkpoint_store: CheckpointStore | None = None,
 ) -> Iterator[Progress]:
-    """Trains from the latest checkpoint, and leaves the result there: by default, in the cache.
+    """Train from the latest checkpoint, and leave the result in its store: by default, the cache.
 
     With several workers, each calls this once it has joined the process group, and only rank 0
     loads, saves and yields. The schedule is always that of the whole run.
     """
-    params, sampler, schedule = job.params, job.sampler, job.schedule
+    params = job.params
+    sampler = job.sampler
+    schedule = job.schedule
     checkpoint_store = checkpoint_store or job.checkpoints
     rank = distributed.get_rank() if params.workers > 1 else 0
     devices.prepare(device, deterministic=params.speed.deterministic)
     job.decode_images()
     network, loaded = job.initial_network()
-    feed = BatchLoader(job.decoded("train"), sampler, rank, device)
-    step = Step(network, feed.pool, params, schedule, loaded.whole)
+    loader = BatchLoader(job.decoded("train"), sampler, rank, device)
+    step = Step(network, loader.pool, params, schedule, loaded.whole)
     went_without: list[str] = []
     take_step = graphed_where_possible(step, params, device, went_without.append)
     validate = Validator(job.split("val"), job.spec.resolution, job.cache, params.workers)
 
-    shared = [checkpoint_store.latest() if rank == 0 else Checkpoint()]
-    if params.workers > 1:
-        distributed.broadcast_object_list(shared)
-    (checkpoint,), last_epoch = shared, until_epoch or params.epochs
-    if is_over := checkpoint.has_reached(last_epoch, params):
-        return
-    if first_step := checkpoint.steps:
+    checkpoint = _broadcast_checkpoint(checkpoint_store, rank, params.workers)
+    last_epoch = until_epoch or params.epochs
+    is_over = checkpoint.has_reached(last_epoch, params)
+    first_step = checkpoint.steps
+    if first_step and not is_over:
         step.restore(checkpoint.step_state, rank)
-    draws, began = feed.draws(first_step), time.monotonic()
+    draws = loader.draws(first_step)
+    began = time.monotonic()
     save_at = began + job.checkpoint_seconds
+    loss = None
 
     while not is_over:
         rates = schedule.rates(checkpoint.steps).to(device, non_blocking=True)
         take_step(next(draws), rates, sampler.side(checkpoint.steps))
-        checkpoint.steps, epoch = checkpoint.steps + 1, None
-        if checkpoint.steps % _MOST_UNDONE == 0 and step.undone_in_a_row >= _MOST_UNDONE:
+        steps_in_epoch = checkpoint.steps % sampler.steps_per_epoch + 1
+        checkpoint.steps += 1
+        is_checked = checkpoint.steps % _MOST_UNDONE == 0
+        if is_checked and step.undone_in_a_row >= _MOST_UNDONE:
             raise ModelError(
                 f"step {checkpoint.steps:,}: the last {_MOST_UNDONE} steps had no finite gradient; "
                 "lower train.lr"
             )
-        if checkpoint.steps % sampler.steps_per_epoch == 0:
+        if is_checked or device.type == "cpu":
+            loss = step.counters[_LOSS_TERMS].sum().item() / steps_in_epoch
+
+        epoch = None
+        if steps_in_epoch == sampler.steps_per_epoch:
             epoch = _end_epoch(job, len(checkpoint.history) + 1, step, validate)
             checkpoint.history.append(epoch)
             if checkpoint.best is epoch:
@@ -90,25 +104,41 @@ def train(
         if params.workers > 1:  # on the host, where it holds up no GPU
             distributed.broadcast(is_due, 0)
         if is_due:
-            saving_since, checkpoint.step_state = time.monotonic(), step.state()
+            saving_since = time.monotonic()
+            checkpoint.step_state = step.state()
             if rank == 0:
                 checkpoint_store.put(checkpoint)
             cost_s = time.monotonic() - saving_since
             save_at = saving_since + max(job.checkpoint_seconds, cost_s / _SAVING_SHARE)
         if rank == 0:
-            elapsed_s = time.monotonic() - began
-            news = tuple(went_without)
-            yield Progress(checkpoint.steps, first_step, elapsed_s, feed.waited_s, epoch, news)
+            yield Progress(
+                steps_done=checkpoint.steps,
+                resumed_at=first_step,
+                elapsed_s=time.monotonic() - began,
+                waited_s=loader.waited_s,
+                loss=loss,
+                epoch=epoch,
+                went_without=tuple(went_without),
+            )
         went_without.clear()
 
 
+def _broadcast_checkpoint(store: CheckpointStore, rank: int, workers: int) -> Checkpoint:
+    """Return the latest checkpoint, which rank 0 reads for all."""
+    shared = [store.latest() if rank == 0 else Checkpoint()]
+    if workers > 1:
+        distributed.broadcast_object_list(shared)
+    return shared[0]
+
+
 def _end_epoch(job: Job, number: int, step: Step, validate: Validator) -> Epoch:
-    """Reads and clears the counters."""
+    """Sum up an epoch from the step's counters, which it clears, and validate if that is due."""
     steps = job.sampler.steps_per_epoch
     step.average_over_workers()
     totals = dict(zip(COUNTERS, step.counters.tolist(), strict=True))
     step.counters.zero_()
-    if (applied := steps - totals["skipped"]) < steps / 2:
+    applied = steps - totals["skipped"]
+    if applied < steps / 2:
         raise ModelError(f"epoch {number}: most steps had no finite gradient; lower train.lr")
     ap, ap50 = validate(step.ema) if job.is_scored(number) else (None, None)
     return Epoch(

@@ -1,81 +1,119 @@
-"""The code that a module can reach, read from its source without running it."""
+"""Hashes the code that a module can reach, by reading its source without running it."""
 
 import ast
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
-from yoloforge import release
-from yoloforge.utils.files import file_digest
+from yoloforge.utils.files import digest, file_digest
 
-SITE = Path(__file__).parents[2]
-"""The folder that holds the package."""
+PACKAGE = Path(__file__).parents[1]
 
-_BYSTANDERS = {"filelock", "mlflow", "pydantic", "rich"}
-"""These record, check and show. An upgrade of one changes no output, so it reruns nothing."""
+_DISTRIBUTIONS = {
+    "PIL": ("pillow",),
+    "cv2": ("opencv-python-headless", "opencv-python", "opencv-contrib-python"),
+    "onnxruntime": ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino"),
+    "ruamel": ("ruamel.yaml",),
+}
+"""The names under which a library is installed, where they are not its module's."""
 
 
-def reach(module: str) -> tuple[set[Path], set[str]]:
-    """Our files that `module` can import, and the top modules of the libraries that they do."""
-    files: set[Path] = set()
-    libraries, seen, pending = set(), set(), [module]
+class Reach(NamedTuple):
+    """All that a module imports, directly or through our other modules."""
+
+    files: set[Path]
+    libraries: set[str]
+    """Top-level modules, without the standard library's."""
+
+
+def reach(module: str) -> Reach:
+    """Follow a module's imports, those inside functions too."""
+    reached = Reach(set(), set())
+    seen = set()
+    pending = [module]
     while pending:
-        top, *inner = (name := pending.pop()).split(".")
+        name = pending.pop()
+        top, *inner = name.split(".")
         if name in seen or top in sys.stdlib_module_names:
             continue
         seen.add(name)
-        if top != "yoloforge":
-            libraries.add(top)
+        if top != PACKAGE.name:
+            reached.libraries.add(top)
             continue
         if inner:
             pending.append(name.rpartition(".")[0])  # importing a module runs its package too
-        path = SITE.joinpath(top, *inner)
+        path = PACKAGE.joinpath(*inner)
         source = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
-        if source.name in _names_in(source.parent):  # else it names something inside a module
-            files.update(_owned_by(source))
+        if source.name in _modules_in(source.parent):  # else it names something inside a module
+            reached.files.add(source)
             pending += _imports(source)
-    return files, libraries
+    return reached
 
 
-def code_fingerprint(module: str) -> dict[str, str]:
-    """A hash of each of our files that `module` can reach, and the version of each library."""
-    files, libraries = reach(module)
-    files.discard(Path(release.__file__))
-    ours = {file.relative_to(SITE).as_posix(): file_digest(file) for file in files}
-    names = (name for top in libraries - _BYSTANDERS for name in _distributions().get(top, []))
-    return dict(sorted((ours | {name: _version(name) for name in names}).items()))
+def code_hashes(files: Iterable[Path], libraries: Iterable[str]) -> dict[str, str]:
+    """Return a hash of each of our files, by its path, and the version of each library."""
+    hashes = {file.relative_to(PACKAGE).as_posix(): source_hash(file) for file in files}
+    for library in libraries:
+        for name in _DISTRIBUTIONS.get(library, (library,)):
+            with suppress(metadata.PackageNotFoundError):
+                hashes[name] = _version(name)
+    return dict(sorted(hashes.items()))
 
 
 @cache
-def _names_in(folder: Path) -> set[str]:
-    """In their true letter case, even where the file system ignores it."""
+def source_hash(path: Path) -> str:
+    """Hash what a file does: in Python, its docstrings, comments and formatting do not count."""
+    if path.suffix != ".py":
+        return file_digest(path)
+    return digest(ast.unparse(_without_docstrings(path)))
+
+
+@cache
+def _without_docstrings(path: Path) -> ast.Module:
+    tree = ast.parse(path.read_bytes())
+    for node in _statements(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = [statement for statement in node.body if not _is_docstring(statement)]
+    return tree
+
+
+def _is_docstring(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(ast.Constant(str())):
+            return True
+    return False
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield a node and the statements in it, but for those that only a type checker reads."""
+    match node:
+        case ast.If(test=ast.Name("TYPE_CHECKING")) | ast.expr():
+            return
+    yield node
+    for child in ast.iter_child_nodes(node):
+        yield from _statements(child)
+
+
+@cache
+def _imports(path: Path) -> list[str]:
+    names = []
+    for node in _statements(_without_docstrings(path)):
+        match node:
+            case ast.Import(aliases):
+                names += [alias.name for alias in aliases]
+            case ast.ImportFrom(module, aliases):
+                names += [f"{module}.{alias.name}" for alias in aliases]
+    return names
+
+
+@cache
+def _modules_in(folder: Path) -> set[str]:
+    """List a folder's modules in their true letter case, even where the file system ignores it."""
     return {path.name for path in folder.glob("*.py")}
 
 
-@cache
-def _owned_by(source: Path) -> list[Path]:
-    """Return a module's file, and for the report's page its templates."""
-    templates = source.parent.glob("templates/*.html") if source.stem == "page" else ()
-    return [source, *templates]
-
-
-@cache
-def _imports(source: Path) -> list[str]:
-    def walk(node: ast.AST) -> Iterator[str]:
-        match node:
-            case ast.Import(names):
-                yield from (alias.name for alias in names)
-            case ast.ImportFrom(module, names):
-                yield from (f"{module}.{alias.name}" for alias in names)
-            case ast.If(test=ast.Name("TYPE_CHECKING")) | ast.expr():
-                pass
-            case _:
-                for child in ast.iter_child_nodes(node):
-                    yield from walk(child)
-
-    return list(walk(ast.parse(source.read_bytes())))
-
-
-_distributions, _version = cache(metadata.packages_distributions), cache(metadata.version)
+_version = cache(metadata.version)

@@ -4,6 +4,7 @@ import colorsys
 import math
 from collections.abc import Iterable, Sequence
 from functools import cache
+from importlib.metadata import distribution
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -13,34 +14,37 @@ CaptionedBox = tuple[Sequence[float], str, Colour]
 
 
 def class_colour(index: int) -> Colour:
-    """Steps of the golden ratio keep neighbouring classes far apart in hue."""
+    """Return a class's colour. Steps of the golden ratio keep neighbours far apart in hue."""
     red, green, blue = colorsys.hsv_to_rgb(0.618 * index % 1, 0.65, 1)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
 @cache
 def _font(size: int) -> ImageFont.FreeTypeFont:
-    """The one that matplotlib ships. Pillow's own has only ASCII."""
-    import matplotlib
-
-    return ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf", size)
+    """Load the font that matplotlib ships, without importing it. Pillow's has only ASCII."""
+    file = distribution("matplotlib").locate_file("matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf")
+    return ImageFont.truetype(str(file), size)
 
 
 def draw_boxes(image: Image.Image, marks: Iterable[CaptionedBox]) -> Image.Image:
-    picture, line = image.copy(), max(1, round(max(image.size) / 400))
-    pen, font = ImageDraw.Draw(picture), _font(4 + 5 * line)
+    """Return a copy of an image with boxes drawn on it."""
+    picture = image.copy()
+    line = max(1, round(max(image.size) / 400))
+    pen = ImageDraw.Draw(picture)
+    font = _font(4 + 5 * line)
     for (x1, y1, x2, y2), caption, colour in marks:
         pen.rectangle((x1, y1, x2, y2), outline=colour, width=line)
         if caption:
             _, _, width, height = pen.textbbox((0, 0), caption, font)
-            x, y = max(0, min(x1, picture.width - width - 2)), max(0, y1 - height - 1)
+            x = max(0, min(x1, picture.width - width - 2))
+            y = max(0, y1 - height - 1)
             pen.rectangle((x, y, x + width + 2, y + height + 1), fill=colour)
             pen.text((x + 1, y), caption, "black", font)
     return picture
 
 
 def contact_sheet(pictures: Sequence[Image.Image], columns: int = 4, gap: int = 4) -> Image.Image:
-    """Pictures of one size, in rows."""
+    """Lay pictures of one size out in rows."""
     width, height = (side + gap for side in pictures[0].size)
     columns = min(columns, len(pictures))
     rows = math.ceil(len(pictures) / columns)

@@ -11,11 +11,11 @@ from yoloforge.utils import console
 from yoloforge.utils.files import digest, file_digest, read_json, write_json
 
 _SETTLED_NS = 2 * 10**9
-"""A file that changed more recently could change again within one tick of its clock."""
+"""The age at which a file counts as settled. Before, it could change within a clock's tick."""
 
 
 class FileHashes:
-    """A file is known by its ctime, as well as by the size and mtime that DVC goes by.
+    """A cache of hashes, which knows a file by its ctime as well as by DVC's size and mtime.
 
     `unzip -o`, `rsync -a` and `cp -p` put the mtime back. No program can do that to the ctime.
     """
@@ -27,7 +27,7 @@ class FileHashes:
         self._settled_before = time.time_ns() - _SETTLED_NS
 
     def of(self, paths: Sequence[str]) -> list[str]:
-        """Each file's hash, or an empty string where it cannot be read."""
+        """Return each file's hash, or an empty string where it cannot be read."""
         stamps = list(map(self._stamp, paths))
         hashes = [self._known.get(stamp, "") for stamp in stamps]
         new = [index for index, known in enumerate(hashes) if not known]
@@ -35,11 +35,11 @@ class FileHashes:
             found = threads.map(_hash, (paths[index] for index in new))
             for index, value in zip(new, console.track(found, "Hashing", len(new)), strict=True):
                 hashes[index] = value
-        self._used |= {stamp: own for stamp, own in zip(stamps, hashes, strict=True) if stamp}
+        self._used |= {stamp: hash_ for stamp, hash_ in zip(stamps, hashes, strict=True) if stamp}
         return hashes
 
     def derived(self, paths: Sequence[str], inputs: object, derive: Callable[[], str]) -> str:
-        """What `derive` makes of these files and plain values. It runs only if one has changed."""
+        """Return what `derive` makes of these files and values. It runs only if one changed."""
         stamps = list(map(self._stamp, paths))
         if (key := digest(paths, stamps, inputs)) in self._known:
             return self._known[key]
@@ -49,21 +49,21 @@ class FileHashes:
         return value
 
     def save(self) -> None:
-        """Only what this run used, so that the cache grows no larger than the dataset."""
+        """Store only what this run used, so that the cache grows no larger than the dataset."""
         if self._used.keys() - self._known.keys():
             write_json(self._cache, self._used, indent=None)
 
     def _stamp(self, path: str) -> str:
-        """Empty where the file is missing or not yet settled, so that nothing is remembered."""
+        """Identify a file's state, or return "" if it is missing or has only just changed."""
         with suppress(OSError):
-            own = os.stat(path)  # noqa: PTH116
-            if own.st_ctime_ns < self._settled_before:
-                return f"{own.st_ino} {own.st_size} {own.st_mtime_ns} {own.st_ctime_ns}"
+            status = os.stat(path)  # noqa: PTH116
+            if status.st_ctime_ns < self._settled_before:
+                return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
         return ""
 
 
 def _hash(path: str) -> str:
     try:
         return file_digest(Path(path))
-    except OSError:  # which ingest reports
+    except OSError:  # ingest reports the file
         return ""

@@ -1,4 +1,4 @@
-"""Writing files so that a reader never sees half of one, and naming things by their content."""
+"""Writes files so that a reader never sees half of one, and names things by their content."""
 
 import csv
 import errno
@@ -17,7 +17,7 @@ from yoloforge.errors import MachineError, YoloforgeError
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which takes the place of `path` if the block succeeds.
+    """Yield a temporary path, which takes the place of `path` if the block succeeds.
 
     It is on the disk before it does, so that a power cut leaves the old file or the new.
     """
@@ -50,7 +50,7 @@ def write_json(path: Path, document: object, indent: int | None = 2) -> None:
 
 @contextmanager
 def json_list(file: IO[str]) -> Iterator[Callable[[object], object]]:
-    """Yields a function that adds to the list. It is closed however the block ends."""
+    """Write a JSON list through the function that this yields. It is closed however that ends."""
     separators = chain([""], repeat(",\n"))
     file.write("[")
     try:
@@ -74,7 +74,7 @@ def read_versioned(path: Path, version: int, key: str = "format") -> Any:
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
-    """For tables of numbers. Users' text goes in JSON, where no spreadsheet will run it."""
+    """Write a table of numbers. Users' text goes in JSON, where no spreadsheet will run it."""
     with atomic_write(path) as draft, draft.open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
@@ -82,7 +82,7 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
 
 
 def digest(*values: object) -> str:
-    """A short hash of plain values."""
+    """Return a short hash of plain values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -1,10 +1,7 @@
-"""Keeps the libraries from calling home, listening beyond loopback, or chattering."""
+"""Keeps the libraries from calling home or listening beyond loopback."""
 
-import logging
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 SETTINGS = {
     "DVC_NO_ANALYTICS": "1",
@@ -31,18 +28,3 @@ def configure_libraries() -> None:
         os.environ.setdefault(name, value)
     # Pillow warns of odd metadata, and of images that are large but within its limit.
     warnings.filterwarnings("ignore", module=r"PIL\.")
-
-
-@contextmanager
-def quiet_libraries() -> Iterator[None]:
-    """Silence all that libraries log short of an error, and restore logging and warnings after."""
-    root = logging.getLogger()
-    handlers = root.handlers.copy()  # ONNX Runtime's quantiser adds one
-    disabled = root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            yield
-    finally:
-        logging.disable(disabled)
-        root.handlers[:] = handlers

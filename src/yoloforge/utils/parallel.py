@@ -12,14 +12,18 @@ from yoloforge.utils.processes import end_when
 T = TypeVar("T")
 R = TypeVar("R")
 
-_WORTH_PROCESSES, _IMAGES_PER_TASK = 2000, 128
-"""Threads share the interpreter's lock, but processes take half a second to start."""
+_WORTH_PROCESSES = 2000
+"""The number of images past which processes beat threads, despite half a second to start."""
+_IMAGES_PER_TASK = 128
 
 
 def on_all_cores(
     function: Callable[[T], R], items: Sequence[T], title: str, images: int = 0
 ) -> Iterator[R]:
-    """Starts at once, and yields in order. `images` is their number, unless each item is one."""
+    """Map a function over items, starting at once and yielding in order.
+
+    `images` is the number of images that they hold, unless each item is one.
+    """
     if not items:
         return iter(())
     images = images or len(items)
@@ -27,7 +31,7 @@ def on_all_cores(
     run = joblib.Parallel(
         n_jobs=-1,
         prefer="processes" if is_large else "threads",
-        batch_size=max(1, _IMAGES_PER_TASK * len(items) // images * is_large),
+        batch_size=max(1, _IMAGES_PER_TASK * len(items) // images) if is_large else 1,
         return_as="generator",
         initializer=_end_with,
         initargs=(os.getpid(),),
@@ -36,5 +40,5 @@ def on_all_cores(
 
 
 def _end_with(parent: int) -> None:
-    """Or the processes of a program that is killed would wait for work for five minutes."""
+    """End this worker with its parent, or it would wait for work for five minutes."""
     end_when(lambda: os.getppid() != parent)

@@ -17,7 +17,7 @@ _START_TIMEOUT_S = 90
 
 @contextmanager
 def serving(name: str, command: Sequence[str | Path], port: int, log: Path) -> Iterator[None]:
-    """The server has a session of its own, so Ctrl-C does not stop it while it is still needed."""
+    """Run a server for a block, in a session of its own so that Ctrl-C does not stop it early."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a") as output:
         server = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)

@@ -1,5 +1,6 @@
-"""Reading YAML as DVC reads it (version 1.2), as plain values."""
+"""Reads YAML as DVC reads it (version 1.2), and edits it with its comments kept."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from yoloforge.errors import YoloforgeError
 
 
 def parse_yaml(text: str | bytes, where: object) -> Any:
+    """Parse YAML to plain values. An error names `where` the text came from."""
     try:
         return YAML(typ="safe", pure=True).load(text)
     except (YAMLError, RecursionError) as error:
@@ -21,3 +23,24 @@ def parse_yaml(text: str | bytes, where: object) -> Any:
 
 def read_yaml(path: Path) -> Any:
     return parse_yaml(path.read_bytes(), path)
+
+
+def read_editable_yaml(path: Path) -> Any:
+    """Read a document that remembers its comments and layout, for `dump_yaml`."""
+    yaml = YAML()
+    yaml.preserve_quotes = True
+    return yaml.load(path)
+
+
+def dump_yaml(document: object, *, inline: bool = False) -> str:
+    """Return a document's text. With `inline`, a new list of plain values takes one line."""
+    yaml = YAML()
+    yaml.default_flow_style = None if inline else False
+    yaml.width = 4096
+    yaml.indent(sequence=4, offset=2)
+    yaml.representer.add_representer(
+        type(None), lambda dumper, _: dumper.represent_scalar("tag:yaml.org,2002:null", "null")
+    )
+    text = io.StringIO()
+    yaml.dump(document, text)
+    return text.getvalue()

@@ -10,10 +10,28 @@ import pytest
 from mlflow import MlflowClient
 from support import write
 
-from yoloforge.integrations.mlflow.outbox import Outbox
-from yoloforge.integrations.mlflow.tracking import OutboxSender, metric_names, tracked
+from yoloforge.integrations.mlflow.outbox import Outbox, sending
+from yoloforge.integrations.mlflow.tracking import metric_names, tracked
+from yoloforge.integrations.mlflow.sender import OutboxSender
+from yoloforge.utils.processes import quiet_libraries
 from yoloforge.project.paths import Project
 from yoloforge.utils.servers import free_port, serving
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_stage():
+    with quiet_libraries():
+        yield
+
+
+@contextmanager
+def recorded(project):
+    """Open a run, and send its record at the end."""
+    try:
+        with tracked(project) as run:
+            yield run
+    finally:
+        OutboxSender(project).deliver()
 
 
 def all_runs(client):
@@ -22,22 +40,23 @@ def all_runs(client):
     )
 
 
-def test_case_27_a_resumed_run_is_one_run_with_no_repeated_step(tmp_path, monkeypatch):
+def test_a_resumed_run_is_one_run_with_no_repeated_step(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/elsewhere.db")
     write(Path("params.yaml"), "seed: 0")
-    project, curve = Project(), [{"epoch": n, "loss": 1 / n, "val_ap": None} for n in (1, 2, 3)]
+    project = Project()
+    curve = [{"epoch": n, "loss": 1 / n, "val_ap": None} for n in (1, 2, 3)]
     write(project.run, {"key": "k", "dataset_hash": "d", "params": {"train.lr": 0.1}})
     names = metric_names(["car (parked)", "car [parked]", "AR@100", "../up", "", "猫"])
 
-    with pytest.raises(KeyboardInterrupt), tracked(project) as run:
+    with pytest.raises(KeyboardInterrupt), recorded(project) as run:
         run.log_curves(curve[::2])
         raise KeyboardInterrupt
     client = MlflowClient(uri)
     (first,) = all_runs(client)
     assert first.info.status == "KILLED"
     for ap in (0.5, 0.5, 0.6):
-        with tracked(project) as again:
+        with recorded(project) as again:
             again.log_curves(curve)
             again.log_results({f"test/class_ap/{name}": ap for name in names.values()})
 
@@ -61,7 +80,7 @@ def test_a_moved_project_keeps_its_files_with_it(tmp_path, monkeypatch):
         monkeypatch.chdir(folder)
         project = Project()
         write(project.run, {"key": "k", "dataset_hash": "d", "params": {}})
-        with tracked(project) as run:
+        with recorded(project) as run:
             run.log_files(project.params_file)
 
     old, new = tmp_path / "old/project", tmp_path / "project"
@@ -79,7 +98,7 @@ def project(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """The port of a real one."""
+    """The port of a real MLflow server."""
     folder, port = tmp_path_factory.mktemp("server"), free_port()
     stores = (
         f"--backend-store-uri=sqlite:///{folder}/server.db",
@@ -93,17 +112,18 @@ def server(tmp_path_factory):
 
 
 def test_a_server_that_is_down_stops_nothing_and_gets_the_record_later(
-    project, server, monkeypatch, capsys
+    project, server, monkeypatch, capfd
 ):
     write(project.run, {"key": "k", "dataset_hash": "d", "params": {"seed": 0}})
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{free_port()}")
-    with tracked(project) as run:
+    with sending(project, announce=True), tracked(project) as run:
         run.log_curves([{"epoch": 1, "loss": 0.5}])
         run.log_files(note := write(Path("note.txt"), "as it was"))
         run.log_child("trial", params={}, tags={}, curves=[], results={"ap": 0.1})
     note.unlink()
-    (warning,) = capsys.readouterr().err.splitlines()
-    assert "Connection refused" in warning and run.name is None
+    said = capfd.readouterr()
+    (warning,) = said.err.splitlines()
+    assert "Connection refused" in warning and said.out == ""
     kept = [path.read_text() for path in project.outbox.rglob("*.json")]
     assert "hunter2" not in "".join([warning, *kept])
 
@@ -121,7 +141,7 @@ def test_a_server_that_is_down_stops_nothing_and_gets_the_record_later(
 
 @contextmanager
 def proxy_to(port, answers):
-    """Gives the address of a proxy, which answers a request that holds a key with that status."""
+    """Yield the address of a proxy, which answers a request that holds a key with that status."""
 
     class Proxy(BaseHTTPRequestHandler):
         def answer(self):
@@ -133,7 +153,9 @@ def proxy_to(port, answers):
                         self.command, self.path, body, {"Content-Type": "application/json"}
                     )
                     status, content = (reply := server.getresponse()).status, reply.read()
-            self.send_response(status), self.end_headers(), self.wfile.write(content)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(content)
 
         do_GET = do_POST = do_PUT = answer  # noqa: N815
 
@@ -153,12 +175,15 @@ def test_what_a_server_refuses_or_fails_to_store_holds_nothing_up(
     write(project.run, {"key": "refused", "dataset_hash": "d", "params": {}})
     with proxy_to(server, answers) as uri:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+        sender = OutboxSender(project)
         with tracked(project) as run:
             run.log_files(*(write(Path(name), "old") for name in ("huge", "small", "unlucky", "x")))
             run.log_files(write(Path("report"), "unlucky and old"))
+            sender.deliver()
             run.log_results({"huge": 1.0})
             run.log_files(write(Path("report"), "new"))
             run.log_results({"ap": 0.5})
+        sender.deliver()
         client = MlflowClient(uri)
         (logged,) = (own for own in all_runs(client) if own.data.tags["yoloforge.key"] == "refused")
 

@@ -1,9 +1,13 @@
 """What is to be logged to MLflow. It waits on disk, in order, for as long as MLflow is away."""
 
+import glob
 import os
 import shutil
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +15,7 @@ from typing import Any
 from filelock import FileLock
 
 from yoloforge.project.paths import Project
-from yoloforge.utils.files import read_json, write_json
+from yoloforge.utils.files import read_versioned, write_json
 
 FORMAT = 1
 
@@ -23,18 +27,21 @@ class OutboxEntry:
     """Some of a run's record. Delivering it twice adds nothing."""
 
     run: Mapping[str, Any]
-    """`key`, `name`, `params` and `tags`, and perhaps `parent`, which is the same again."""
+    """The run's `key`, `name`, `params` and `tags`, and for a child run those of its `parent`."""
     curves: Sequence[Values] = ()
     results: Values = field(default_factory=dict)
     tags: Mapping[str, str] = field(default_factory=dict)
     model: Mapping[str, Any] | None = None
-    """If its one file is a model: its `confidence`, and the `params` and `tags` of its lineage."""
+    """The `confidence`, `params` and `tags` of the model, where its one file is a model."""
     status: str | None = None
     time_ms: int = field(default_factory=lambda: time.time_ns() // 10**6)
 
 
 class Outbox:
-    """A server has its own, so that a shell without its address does not take its entries."""
+    """A project's waiting entries.
+
+    Those for a server lie apart, so that a shell without its address does not take them.
+    """
 
     def __init__(self, project: Project) -> None:
         has_server = bool(os.environ.get("MLFLOW_TRACKING_URI"))
@@ -45,12 +52,15 @@ class Outbox:
         return sorted(path.parent for path in self.folder.glob("*/entry.json"))
 
     def add(self, entry: OutboxEntry, files: Mapping[str, Path]) -> None:
-        """`files` are by their place among the run's artifacts."""
+        """Store an entry with copies of its files, which are named by their artifact paths."""
         with self._lock:
-            for earlier in self.waiting() if files else ():  # or it could land on top of the new
-                if _entry_in(earlier).run["key"] == entry.run["key"]:
-                    for name in files:
-                        (earlier / "files" / name).unlink(missing_ok=True)
+            # An earlier version of a file that is still waiting could land on top of the new one.
+            for name in files:
+                for earlier in self.folder.glob(f"*/files/{glob.escape(name)}"):
+                    folder = self.folder / earlier.relative_to(self.folder).parts[0]
+                    is_whole = (folder / "entry.json").exists()
+                    if is_whole and _entry_in(folder).run["key"] == entry.run["key"]:
+                        earlier.unlink()
             last = max((int(path.name) for path in self.folder.glob("[0-9]*")), default=0)
             folder = self.folder / f"{last + 1:09}"
             for name, path in files.items():
@@ -59,7 +69,7 @@ class Outbox:
             write_json(folder / "entry.json", {"format": FORMAT, "entry": asdict(entry)})
 
     def drain(self, deliver: Callable[[OutboxEntry, Path], bool]) -> None:
-        """`deliver` says whether it is done with the entry. If it raises, the rest wait too."""
+        """Remove each entry for which `deliver` returns true. If it raises, the rest wait too."""
         with self._lock:
             for folder in self.waiting():
                 if deliver(_entry_in(folder), folder / "files"):
@@ -67,5 +77,18 @@ class Outbox:
                     shutil.rmtree(folder)
 
 
+@contextmanager
+def sending(project: Project, *, announce: bool) -> Iterator[None]:
+    """Empty the outbox during a block and at its end. With `announce`, print the run's name.
+
+    Another process does it, so that MLflow loads on another core while the block works.
+    """
+    command = [sys.executable, "-P", "-m", f"{__package__}.sender"]
+    command += ["--announce"] if announce else []
+    # In a group of its own, it outlives Ctrl-C and records that the run was killed.
+    with subprocess.Popen(command, cwd=project.root, stdin=subprocess.PIPE, process_group=0):
+        yield
+
+
 def _entry_in(folder: Path) -> OutboxEntry:
-    return OutboxEntry(**read_json(folder / "entry.json")["entry"])
+    return OutboxEntry(**read_versioned(folder / "entry.json", FORMAT)["entry"])

@@ -1,4 +1,4 @@
-"""What MLflow loads for a logged model. A copy of it, and of all that it imports, travels along."""
+"""The loader of a logged model, which carries a copy of it and of all that it imports."""
 
 import base64
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ class Served:
     def predict(
         self, table: Any, params: Mapping[str, float] | None = None
     ) -> list[dict[str, Any]]:
-        """The column `image` holds image files, as bytes or in base64."""
+        """Detect in the column `image`, which holds image files as bytes or in base64."""
         confidence = (params or {}).get("confidence")
         return [
             {
@@ -30,7 +30,10 @@ class Served:
 
 
 def _decoded(content: bytes) -> Image.Image:
-    """MLflow's server undoes base64 for some of its request formats only. No image is ASCII."""
+    """Decode an image file, which is in base64 if it is ASCII.
+
+    MLflow's server undoes base64 for only some of its request formats.
+    """
     return decode(base64.b64decode(content) if content.isascii() else content)
 
 

@@ -1,6 +1,5 @@
 """Exported models in MLflow: logged under their run, registered by name, and fetched again."""
 
-import os
 import shutil
 import tempfile
 import warnings
@@ -9,7 +8,6 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import mlflow.pyfunc
 from mlflow import MlflowClient
@@ -20,8 +18,9 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import Array, DataType, Object, Property
 
 from yoloforge.errors import ModelError
-from yoloforge.utils.code_hash import SITE, reach
+from yoloforge.utils.code_hash import PACKAGE, reach
 from yoloforge.utils.files import digest, file_digest
+from yoloforge.utils.processes import environment
 
 _LOADER = "integrations.mlflow.pyfunc"
 _REQUIREMENTS = (
@@ -38,8 +37,9 @@ _FILE, _FILE_TAG = "model.onnx", "file_hash"
 
 
 def log_model(client: MlflowClient, run: Run, file: Path, facts: Mapping[str, Any]) -> None:
-    """`facts` has its `confidence`, and the `params` and `tags` that add to the run's."""
-    experiment, run_id = run.info.experiment_id, run.info.run_id
+    """Log an ONNX file as a model of the run, with the `confidence`, `params` and `tags` given."""
+    experiment = run.info.experiment_id
+    run_id = run.info.run_id
     earlier = (m for m in _logged(client, experiment, file) if m.source_run_id == run_id)
     model = next(earlier, None) or client.create_logged_model(
         experiment,
@@ -60,7 +60,7 @@ def log_model(client: MlflowClient, run: Run, file: Path, facts: Mapping[str, An
 
 
 def register(client: MlflowClient, experiment: str, file: Path, name: str, alias: str) -> str:
-    """Gives the version, which is an earlier one if that is of the same logged model."""
+    """Register the logged model of a file, unless it is registered already. Return its version."""
     model = next((m for m in _logged(client, experiment, file) if m.status == "READY"), None)
     if model is None:
         raise ModelError(
@@ -73,7 +73,7 @@ def register(client: MlflowClient, experiment: str, file: Path, name: str, alias
         versions = client.search_model_versions(f"run_id = '{model.source_run_id}'")
         same = (v for v in versions if (v.name, v.source) == (name, model.model_uri))
         # MLflow looks the model up in the store that the environment names, and not the client's.
-        with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=client.tracking_uri):
+        with environment({"MLFLOW_TRACKING_URI": client.tracking_uri}):
             version = next(same, None) or client.create_model_version(
                 name, model.model_uri, model.source_run_id, model.tags, model_id=model.model_id
             )
@@ -85,7 +85,7 @@ def register(client: MlflowClient, experiment: str, file: Path, name: str, alias
 
 
 def fetch(tracking_uri: str, uri: str, folder: Path) -> Path:
-    """The ONNX file of `models:/name@alias` or `models:/name/version`. None of its code is run."""
+    """Download the ONNX file at a `models:/` address. None of the model's code is run."""
     try:
         mlflow.artifacts.download_artifacts(
             uri, dst_path=str(folder), tracking_uri=tracking_uri, registry_uri=tracking_uri
@@ -104,25 +104,26 @@ def fetch(tracking_uri: str, uri: str, folder: Path) -> Path:
 
 
 def _logged(client: MlflowClient, experiment: str, file: Path) -> list[LoggedModel]:
-    """The latest first."""
+    """Find the logged models of a file, the latest first."""
     return client.search_logged_models([experiment], f"tags.{_FILE_TAG} = '{file_digest(file)}'")
 
 
 def _packaged(file: Path, confidence: float, logged: LoggedModel, scratch: Path) -> Path:
-    """With the predictor's own code, so that it gives these boxes under any later release.
+    """Package a model with the predictor's code, so that any later release gives its boxes.
 
     The copy has a name of its own, or it and an installed yoloforge would stand in for each other.
     """
-    sources = reach(f"yoloforge.{_LOADER}")[0]
+    sources = reach(f"yoloforge.{_LOADER}").files
     package = f"yoloforge_{digest(sorted(map(file_digest, sources)))[:8]}"
     for source in sources:
-        copy = scratch / package / source.relative_to(SITE / "yoloforge")
+        copy = scratch / package / source.relative_to(PACKAGE)
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(source.read_bytes().replace(b"from yoloforge", f"from {package}".encode()))
     model = Model(run_id=logged.source_run_id, model_id=logged.model_id)
     model.add_flavor("onnx", data=f"data/{_FILE}", onnx_version=metadata.version("onnx"))
+    folder = scratch / "model"
     mlflow.pyfunc.save_model(
-        folder := scratch / "model",
+        folder,
         loader_module=f"{package}.{_LOADER}",
         data_path=str(shutil.copyfile(file, scratch / _FILE)),
         code_paths=[str(scratch / package)],

@@ -1,6 +1,5 @@
 """The project's experiment in MLflow: its own SQLite file, or the server that the user names."""
 
-import logging
 import os
 import sys
 import tempfile
@@ -21,15 +20,6 @@ from yoloforge.utils.files import digest, read_json
 from yoloforge.utils.servers import LOOPBACK, serving
 
 _KEY_TAG = "yoloforge.key"
-_SETTINGS = {
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the outbox tries again, and keeps nobody waiting
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-}
-for _name, _value in _SETTINGS.items():
-    os.environ.setdefault(_name, _value)
-logging.getLogger("mlflow").setLevel(logging.ERROR)
 
 
 def tracking_uri(project: Project) -> str:
@@ -37,11 +27,13 @@ def tracking_uri(project: Project) -> str:
 
 
 def registry_uri() -> str:
-    """A server's needs no project."""
+    """Return the registry's address: a server's, or else the working directory's project's."""
     return os.environ.get("MLFLOW_TRACKING_URI") or tracking_uri(Project())
 
 
 class TrackingStore:
+    """The project's experiment, and a client for it."""
+
     def __init__(self, project: Project) -> None:
         with FileLock(project.tracking_lock):  # processes that made either at once would crash
             self.client = MlflowClient(tracking_uri(project))
@@ -49,13 +41,15 @@ class TrackingStore:
         self._runs: dict[str, RunInfo] = {}
 
     def run(self, description: Mapping[str, Any]) -> RunInfo:
-        """Found by its key, or made.
+        """Find a run by its key, or make it.
 
         Each DVC experiment has a run of its name, even one that shares its training with another.
         """
-        key, tags = description["key"], dict(description["tags"])
+        key = description["key"]
+        tags = dict(description["tags"])
         if parent := description.get("parent"):
-            tags["mlflow.parentRunId"] = (parent_id := self.run(parent).run_id)
+            parent_id = self.run(parent).run_id
+            tags["mlflow.parentRunId"] = parent_id
             key = f"{parent_id}-{key}"
         info = self._found_or_made(key, description, tags)
         if description["name"] not in (None, info.run_name):
@@ -67,10 +61,10 @@ class TrackingStore:
         self, key: str, description: Mapping[str, Any], tags: Mapping[str, str]
     ) -> RunInfo:
         if key not in self._runs:
-            client, name = self.client, description["name"]
+            client = self.client
             found = client.search_runs([self.experiment], f"tags.`{_KEY_TAG}` = '{key}'")
             run = next(iter(found), None) or client.create_run(
-                self.experiment, None, {_KEY_TAG: key, **tags}, name
+                self.experiment, None, {_KEY_TAG: key, **tags}, description["name"]
             )
             if not run.data.params:
                 params = [Param(name, value) for name, value in description["params"].items()]
@@ -79,9 +73,12 @@ class TrackingStore:
         return self._runs[key]
 
     def deliver(self, entry: OutboxEntry) -> None:
-        """Logs all but its files. Skips the steps that the run has, and a result that has changed
-        takes the next step."""
-        client, run = self.client, self.run(entry.run).run_id
+        """Log all of an entry but its files.
+
+        The steps that the run already has are skipped, and a changed result takes the next step.
+        """
+        client = self.client
+        run = self.run(entry.run).run_id
         latest = client.get_run(run).data.metrics
         rows = {int(row["epoch"] or 0): row for row in entry.curves}
         if any(step <= latest.get("epoch", 0) for step in rows):  # a death may have left a gap
@@ -104,18 +101,17 @@ class TrackingStore:
             client.set_terminated(run, entry.status, entry.time_ms)
 
     def deliver_file(self, entry: OutboxEntry, file: Path, name: Path) -> None:
-        """`name` is its place among the run's artifacts."""
-        client, run = self.client, self.run(entry.run).run_id
+        """Log one of an entry's files, at the artifact path `name`."""
+        client = self.client
+        run = self.run(entry.run).run_id
         client.log_artifact(run, str(file), "/".join(name.parts[:-1]) or None)
         if entry.model:
-            from yoloforge.integrations.mlflow.registry import (
-                log_model,  # which takes a second to load
-            )
+            from yoloforge.integrations.mlflow.registry import log_model  # slow to import
 
             log_model(client, client.get_run(run), file, entry.model)
 
     def result(self, name: str, split: str) -> tuple[Any, Any]:
-        """The labels and predictions of the latest finished run with this name, or id."""
+        """Return the labels and predictions of the latest finished run with this name or id."""
         found = self.client.search_runs([self.experiment], f"metrics.`{split}/hits` >= 0")
         run = next((r.info for r in found if name in (r.info.run_name, r.info.run_id)), None)
         if run is None:
@@ -153,12 +149,12 @@ def _experiment(client: MlflowClient, project: Project) -> str:
 
 
 def runs_page(project: Project) -> str:
-    """The place of this project's runs in MLflow's UI, which otherwise opens on its GenAI pages."""
+    """Return the path of the project's runs in MLflow's UI, which opens on other pages."""
     return f"/#/experiments/{TrackingStore(project).experiment}/runs?workflowType=machine_learning"
 
 
 def ui(project: Project, port: int) -> AbstractContextManager[None]:
-    """MLflow's own server, on this project's store."""
+    """Run MLflow's own server on the project's store, for as long as a block lasts."""
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     os.environ["MLFLOW_BACKEND_STORE_URI"] = tracking_uri(project)  # it may hold a password
     address = ["--host", LOOPBACK, "--port", str(port), "--workers", "1"]

@@ -14,8 +14,6 @@ from yoloforge.training.classifier.job import ClassifierJob
 from yoloforge.training.cpu_time import seconds_spent
 from yoloforge.training.job import Job
 from yoloforge.utils import console
-from yoloforge.utils.code_hash import code_fingerprint
-from yoloforge.utils.files import digest
 
 
 @dataclass
@@ -26,7 +24,7 @@ class _Trial:
 
 
 def train_variants(project: Project, plan: Plan) -> list[list[Outcome]]:
-    """For each variant, an outcome for each seed. Whatever is in the cache is not trained again."""
+    """Return each variant's outcome with each seed. What the cache has is not trained again."""
     if not Split(project.dataset, "val").has_objects:
         raise ParamsError("an ablation is scored on the val split, which has no boxes; add some")
     trials = _trials(project, plan)
@@ -41,7 +39,8 @@ def train_variants(project: Project, plan: Plan) -> list[list[Outcome]]:
     if failed := [f"{t.name}: {failures[t.job.key]}" for t in trials if t.job.key in failures]:
         raise ModelError(f"the other trials are kept, but these failed:{listing(failed)}")
 
-    outcomes, count = [], len(plan.seeds)
+    outcomes = []
+    count = len(plan.seeds)
     for trial in console.track(trials, "Scoring", len(trials)):
         trial.job.checkpoints.keep_only_result()
         earlier = seconds_spent(trial.classifier.backbone_path) if trial.classifier else 0
@@ -50,14 +49,14 @@ def train_variants(project: Project, plan: Plan) -> list[list[Outcome]]:
 
 
 def _trials(project: Project, plan: Plan) -> list[_Trial]:
-    code = digest([code_fingerprint(runs.__module__) for runs in (run_round, ClassifierJob)])
-    jobs = JobFactory(project, code)
+    jobs = JobFactory(project)
 
     def trial(variant: Variant, seed: int) -> _Trial:
         params = replace(variant.params, seed=seed).as_trial(val_every=variant.params.train.epochs)
-        job, classifier = jobs.job(params), None
+        job = jobs.job(params)
+        classifier = None
         if params.pretrain.epochs:
-            classifier = classifier_job(project, params, job.start, code)
+            classifier = classifier_job(project, params, job.start)
             _ = classifier.backbone_path  # reads the folder of classes, before any training
         return _Trial(f"{variant.name}, seed {seed}", job, classifier)
 

@@ -29,6 +29,7 @@ from yoloforge.training.devices import (
     prepare,
 )
 from yoloforge.training.init_weights import StartingWeights
+from yoloforge.training.key import data_key
 from yoloforge.training.loader.cached_dataset import as_input
 from yoloforge.training.optim.optimisers import FlatModel, Muon
 from yoloforge.training.optim.schedule import Schedule
@@ -77,7 +78,7 @@ class ClassifierJob:
     def backbone_path(self) -> Path:
         source = self.params.source
         key = digest(
-            class_folders_digest(Path(source)) if source else self.train.digest,
+            class_folders_digest(Path(source)) if source else data_key(self.train),
             asdict(self.spec),
             asdict(replace(self.params, source=None)),
             self.start and (self.start.digest, self.start_lr_factor),

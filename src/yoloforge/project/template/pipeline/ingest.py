@@ -1,3 +1,0 @@
-from yoloforge.stages.runner import run_stage
-
-run_stage("ingest")
