@@ -1,9 +1,14 @@
+import ast
+import inspect
 import re
+import sys
 from dataclasses import asdict
+from itertools import pairwise
 
 import pytest
-from support import REPOSITORY, write
+from support import REPOSITORY, run, write
 
+from yoloforge.config import schema
 from yoloforge.config.loading import flatten, load_params, parse_assignments
 from yoloforge.config.schema import Params
 from yoloforge.errors import YoloforgeError
@@ -12,13 +17,31 @@ from yoloforge.utils.yaml_files import read_yaml
 SETTINGS = dict(flatten(asdict(Params())))
 
 
-def test_the_template_and_the_docs_name_every_setting():
+def undocumented_fields(source):
+    """Return the fields of the classes in `source` that no docstring follows."""
+    classes = [node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)]
+    return [
+        f"{section.name}.{node.target.id}"
+        for section in classes
+        for node, following in pairwise([*section.body, None])
+        if isinstance(node, ast.AnnAssign) and not isinstance(following, ast.Expr)
+    ]
+
+
+def test_the_schema_the_template_and_the_docs_describe_every_setting():
+    assert undocumented_fields("class A:\n a: int\n b: int\n 'B.'\n c: int") == ["A.a", "A.c"]
+    assert undocumented_fields(inspect.getsource(schema)) == []
     assert dict(flatten(read_yaml(REPOSITORY / "params.yaml"))).keys() == SETTINGS.keys()
     documented = re.findall(
         r"(?m)^\| `([a-z_.\d]+)` \|",
         (REPOSITORY / "docs/params.md").read_text().partition("\n## ")[0],
     )
     assert sorted(documented) == sorted(SETTINGS)
+
+
+def test_pydantic_is_not_loaded_until_settings_are_checked():
+    code = "import sys, yoloforge.config.loading; assert 'pydantic' not in sys.modules"
+    run(sys.executable, "-c", code, cwd=REPOSITORY)
 
 
 def test_the_template_has_the_default_recipe():
@@ -99,7 +122,7 @@ def test_a_mistyped_param_names_the_cause(tmp_path, text, message):
         load_params(write(tmp_path / "params.yaml", text))
 
 
-def test_params_as_people_type_them(tmp_path):
+def test_params_are_accepted_as_people_type_them(tmp_path):
     lines = (
         "\ufefftrain:",
         "  lr: 1e-3",

@@ -12,29 +12,39 @@ from yoloforge.config.schema import Params, Shape
 
 SHAPE_KEYS = ("model.depth", "model.width", "model.resolution")
 
-_MOST_DRAWS = 5000
-_MEANT_AS_A_RANGE = {"from", "to", "min", "max", "low", "high"}
-_DEPTH_STEP, _WIDTH_STEP, _RESOLUTION_STEP = 1.2, 1.1, 1.15
-"""Together they nearly double the arithmetic (EfficientNet: Tan and Le, 2019)."""
+_MAX_DRAWS = 5000
+_RANGE_KEYS = {"from", "to", "min", "max", "low", "high"}
+"""Keys that mark a mapping as a range, even a mistyped one, and not as a section."""
+
+# One step of compound scaling nearly doubles the FLOPs (EfficientNet: Tan and Le, 2019).
+_DEPTH_STEP = 1.2
+_WIDTH_STEP = 1.1
+_RESOLUTION_STEP = 1.15
 
 
 @dataclass(frozen=True)
 class Range:
+    """A continuous axis of the search, written `{from: low, to: high}` in params.yaml."""
+
     low: float
     high: float
 
-    def at(self, share: float) -> float:
-        """On a log scale where there is one, and to three digits, for a person to read."""
+    def at(self, fraction: float) -> float:
+        """Return the value that lies `fraction` of the way up, rounded to three digits.
+
+        The scale is logarithmic if `low` is positive, and otherwise linear.
+        """
         if self.low > 0:
-            value = self.low * (self.high / self.low) ** share
+            value = self.low * (self.high / self.low) ** fraction
         else:
-            value = self.low + (self.high - self.low) * share
+            value = self.low + (self.high - self.low) * fraction
         return min(max(float(f"{value:.3g}"), self.low), self.high)
 
 
 def shapes(params: Params) -> list[Shape]:
-    """Those along the compound-scaling rule, or else every combination of the three lists."""
-    model, search = params.model, params.search
+    """Return the shapes to search: by compound scaling, or else the grid of the three lists."""
+    model = params.model
+    search = params.search
     if not search.compound_steps:
         lists = product(search.depth, search.width, search.resolution)
         return [Shape(depth=d, width=w, resolution=r) for d, w, r in lists]
@@ -49,12 +59,12 @@ def shapes(params: Params) -> list[Shape]:
 
 
 def other_axes(section: Mapping[Any, Any] | None, prefix: str = "") -> dict[str, Any]:
-    """`search.others` by dotted name, whether it was written so or nested."""
+    """Return the axes of `search.others` by dotted name, whether written dotted or nested."""
     axes: dict[str, Any] = {}
     for name, value in (section or {}).items():
         if isinstance(value, Mapping) and value.keys() == {"from", "to"}:
             axes[f"{prefix}{name}"] = Range(value["from"], value["to"])
-        elif not isinstance(value, Mapping) or not value or value.keys() & _MEANT_AS_A_RANGE:
+        elif not isinstance(value, Mapping) or not value or value.keys() & _RANGE_KEYS:
             axes[f"{prefix}{name}"] = value
         else:
             axes |= other_axes(value, f"{prefix}{name}.")
@@ -62,17 +72,21 @@ def other_axes(section: Mapping[Any, Any] | None, prefix: str = "") -> dict[str,
 
 
 def draws(params: Params) -> Iterator[dict[str, Any]]:
-    """Settings by dotted name. No combination of the lists comes twice before all have come."""
-    rng, axes = random.Random(params.seed), other_axes(params.search.others)
+    """Yield seeded samples of the search space, each as settings by dotted name.
+
+    No combination of the lists comes twice before all have come.
+    """
+    rng = random.Random(params.seed)
+    axes = other_axes(params.search.others)
     ranges = {key: axis for key, axis in axes.items() if isinstance(axis, Range)}
     lists = {key: axis for key, axis in axes.items() if key not in ranges}
     choices: list[list[Any]] = [shapes(params), *lists.values()]
-    if math.prod(map(len, choices)) <= _MOST_DRAWS:
+    if math.prod(map(len, choices)) <= _MAX_DRAWS:
         grid = list(product(*choices))
     else:
-        grid = [tuple(map(rng.choice, choices)) for _ in range(_MOST_DRAWS)]
+        grid = [tuple(map(rng.choice, choices)) for _ in range(_MAX_DRAWS)]
     rng.shuffle(grid)
-    for shape, *values in islice(cycle(grid), _MOST_DRAWS if ranges else len(grid)):
+    for shape, *values in islice(cycle(grid), _MAX_DRAWS if ranges else len(grid)):
         yield {
             **dict(zip(SHAPE_KEYS, (shape.depth, shape.width, shape.resolution), strict=True)),
             **dict(zip(lists, values, strict=True)),
@@ -81,6 +95,6 @@ def draws(params: Params) -> Iterator[dict[str, Any]]:
 
 
 def settings_of(row: Mapping[str, Any]) -> dict[str, Any]:
-    """What a row of search.csv chose, by dotted name."""
+    """Return the settings that a row of search.csv chose, by dotted name."""
     shape = {key: row[key.removeprefix("model.")] for key in SHAPE_KEYS}
     return shape | {key: value for key, value in row.items() if "." in key}
