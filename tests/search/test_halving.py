@@ -15,7 +15,10 @@ BLANK = Epoch(**dict.fromkeys(Epoch.__annotations__, 0))
 
 @pytest.fixture
 def searched(easy, tmp_path):
-    """Trials with these val APs at epochs 1 to 4, in percent. A curve that ends early fails."""
+    """A function that runs a search over trials with given val APs at epochs 1 to 4, in percent.
+
+    A trial whose curve ends early fails.
+    """
 
     def search(curves, plan, costs=None):
         trials = [
@@ -24,7 +27,8 @@ def searched(easy, tmp_path):
         ]
 
         def run_round(jobs, until):
-            for job in jobs:  # further than asked, as after an earlier search: it must not count
+            # Each gets its whole curve, as after an earlier search. Later epochs must not count.
+            for job in jobs:
                 history = [replace(BLANK, val_ap=ap / 100) for ap in curves[job.seed]]
                 job.checkpoints.put(Checkpoint(history, steps=until))
             return {job.key: "diverged" for job in jobs if len(curves[job.seed]) < until}
@@ -35,7 +39,7 @@ def searched(easy, tmp_path):
     return search
 
 
-def fates(trials, val_boxes=10**9):
+def statuses(trials, val_boxes=10**9):
     rows = map(SearchResult.of(trials, "gflops", val_boxes).row, trials)
     return [(row["status"], row["epochs"]) for row in rows]
 
@@ -48,34 +52,39 @@ def fates(trials, val_boxes=10**9):
         (6, 1, 100, [(6, 1)]),
         (5, 4, 100, [(5, 2), (4, 4)]),
         (18, 16, 25, [(18, 4), (8, 8), (4, 16)]),
-        (18, 16, 24, [(18, 8), (4, 16)]),  # since 96 steps are too few to judge by
+        (18, 16, 24, [(18, 8), (4, 16)]),  # 96 steps are too few to judge by
         (64, 32, 50, [(64, 2), (32, 4), (16, 8), (8, 16), (4, 32)]),
     ],
 )
-def test_rounds(trials, epochs, steps, plan):
+def test_rounds_halve_the_trials_as_far_as_the_epochs_allow(trials, epochs, steps, plan):
     assert rounds(trials, round_ends(epochs, steps)) == plan
 
 
 def test_any_number_of_trials_reads_only_epochs_that_are_scored():
     for epochs in range(1, 70):
-        scored = scored_epochs(ends := round_ends(epochs, 40))
+        ends = round_ends(epochs, 40)
+        scored = scored_epochs(ends)
         for trials in (1, 5, 12, 40, 1000):
             *cuts, last = (until for _, until in rounds(trials, ends))
-            assert last == epochs and {last, *cuts, *(-(-c // 2) for c in cuts)} <= set(scored)
+            assert last == epochs
+            assert {last, *cuts, *(-(-c // 2) for c in cuts)} <= set(scored)
 
 
 def test_the_baseline_and_a_slow_learner_go_on_and_a_flat_one_stops(searched):
-    baseline, slow, flat, good = [1, 1, 1, 1], [5, 30, 50, 60], [35, 35, 99, 99], [40, 45, 50, 50]
+    baseline = [1, 1, 1, 1]
+    slow = [5, 30, 50, 60]
+    flat = [35, 35, 99, 99]
+    good = [40, 45, 50, 50]
     trials = searched([baseline, flat, slow, good], [(4, 2), (3, 4)])
-    assert fates(trials) == [("finished", 4), ("stopped", 2), ("winner", 4), ("finished", 4)]
+    assert statuses(trials) == [("finished", 4), ("stopped", 2), ("winner", 4), ("finished", 4)]
 
 
-def test_failures_give_up_their_places_and_never_win(searched):
+def test_failed_trials_make_room_for_others_and_never_win(searched):
     trials = searched([[9], [90, 90, 90], [5, 5, 5, 5], [4, 4, 4, 4]], [(4, 2), (2, 4)])
-    assert fates(trials) == [("failed", 0), ("failed", 2), ("winner", 4), ("stopped", 2)]
+    assert statuses(trials) == [("failed", 0), ("failed", 2), ("winner", 4), ("stopped", 2)]
     assert trials[1].row("failed")["ap"] is None
     with pytest.raises(ModelError, match=r"no trial of the search finished:\n  trial 0: diverged"):
-        fates(searched([[9], [9]], [(2, 4)]))
+        statuses(searched([[9], [9]], [(2, 4)]))
 
 
 def test_the_cheapest_within_noise_wins_and_more_val_boxes_mean_less_noise(searched):
@@ -95,6 +104,5 @@ def test_the_front_is_the_finished_trials_that_none_dominates(searched, seed):
     kept = {
         (c, a) for c, a in points if not any(c2 <= c and a2 >= a for c2, a2 in points - {(c, a)})
     }
-    assert [
-        (t.costs["gflops"], t.ap) for t in SearchResult.of(trials, "gflops", 9).front
-    ] == sorted(kept)
+    front = SearchResult.of(trials, "gflops", 9).front
+    assert [(t.costs["gflops"], t.ap) for t in front] == sorted(kept)

@@ -1,1 +1,1 @@
-"""The best model for this data and this budget: candidates, successive halving, and the verdict."""
+"""Hyperparameter search under a budget, by successive halving, and ablations."""

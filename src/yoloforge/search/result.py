@@ -8,18 +8,23 @@ from yoloforge.errors import ModelError, listing
 from yoloforge.search.trial import Trial
 
 _SEED_NOISE = 0.6
-"""AP's deviation between seeds, beside the standard error of a share of val's boxes."""
+"""AP's deviation between seeds, as a multiple of a binomial standard error over val's boxes."""
 
 
 @dataclass(frozen=True)
 class SearchResult:
+    """The Pareto front of a finished search, and its winner."""
+
     front: list[Trial]
     """The finished trials that score higher than every cheaper one, cheapest first."""
     noise: float
+    """The difference in val AP that another seed might make."""
 
     @classmethod
     def of(cls, trials: list[Trial], cost: str, val_boxes: int) -> "SearchResult":
-        finished, front = [trial for trial in trials if trial.is_finished], list[Trial]()
+        """Compare the finished trials by val AP and the named `cost`. Raise if none finished."""
+        finished = [trial for trial in trials if trial.is_finished]
+        front: list[Trial] = []
         for trial in sorted(finished, key=lambda t: (t.costs[cost], -t.ap, t.number)):
             if not front or trial.ap > front[-1].ap:
                 front.append(trial)
@@ -31,13 +36,16 @@ class SearchResult:
 
     @property
     def winner(self) -> Trial:
-        """The cheapest of those within noise of the best."""
+        """The cheapest trial whose val AP is within noise of the best."""
         return next(trial for trial in self.front if trial.ap >= self.front[-1].ap - self.noise)
 
     def row(self, trial: Trial) -> dict[str, Any]:
+        """Return a trial's row of search.csv."""
         if trial is self.winner:
             status = "winner"
+        elif trial.is_finished:
+            status = "finished"
         else:
-            status = "finished" if trial.is_finished else "failed" if trial.failure else "stopped"
+            status = "failed" if trial.failure else "stopped"
         on_front = any(trial is member for member in self.front)
         return trial.row(status) | {"front": on_front, "baseline": trial.is_baseline}

@@ -5,35 +5,40 @@ from typing import Any
 
 from yoloforge.config.loading import search_inputs
 from yoloforge.config.schema import COSTS, Params, SearchParams
+from yoloforge.project.search_summary import FORMAT, SearchSummary
 from yoloforge.search.candidates import TrialSet
 from yoloforge.search.result import SearchResult
 from yoloforge.utils.console import setting_text
 
-FORMAT = 1
 
-
-def summary(found: TrialSet, verdict: SearchResult, settings: Params) -> dict[str, Any]:
-    first, params = found.trials[0], settings.search
-    return {
+def summary(trial_set: TrialSet, result: SearchResult, settings: Params) -> dict[str, Any]:
+    """Return the `SearchSummary` of a finished search."""
+    first = trial_set.trials[0]
+    params = settings.search
+    record: SearchSummary = {
         "format": FORMAT,
         "inputs": search_inputs(settings),
         "searched": ["depth", "width", "resolution", *first.others],
         "costs": {name: COSTS[name] for name in first.costs},
         "cost": params.cost,
         "budget": params.budgets.get(params.cost),
-        "baseline_cost": found.baseline_costs[params.cost],
-        "noise": verdict.noise,
-        "conclusions": _conclusions(found, verdict, params),
+        "baseline_cost": trial_set.baseline_costs[params.cost],
+        "noise": result.noise,
+        "conclusions": _conclusions(trial_set, result, params),
         "trials": [
-            verdict.row(trial)
+            result.row(trial)
             | {"failure": trial.failure, "history": [asdict(epoch) for epoch in trial.history]}
-            for trial in found.trials
+            for trial in trial_set.trials
         ],
     }
+    return dict(record)
 
 
-def _conclusions(found: TrialSet, verdict: SearchResult, params: SearchParams) -> list[str]:
-    winner, best, first = verdict.winner, verdict.front[-1], found.trials[0]
+def _conclusions(trial_set: TrialSet, result: SearchResult, params: SearchParams) -> list[str]:
+    """Say which trial won, how it compares with the best and the baseline, and which failed."""
+    winner = result.winner
+    best = result.front[-1]
+    first = trial_set.trials[0]
 
     def cost(costs: dict[str, float]) -> str:
         return f"{costs[params.cost]:,} {COSTS[params.cost]}"
@@ -46,7 +51,7 @@ def _conclusions(found: TrialSet, verdict: SearchResult, params: SearchParams) -
     if best is not winner:
         lines.append(
             f"Trial {best.number} scores {best.ap:.3f} for {cost(best.costs)}, but its lead is "
-            f"within noise, which is about {verdict.noise:.3f}."
+            f"within noise, which is about {result.noise:.3f}."
         )
     if not first.is_baseline:
         lines.append("The baseline, which params.yaml had, is over budget.")
@@ -56,4 +61,4 @@ def _conclusions(found: TrialSet, verdict: SearchResult, params: SearchParams) -
         lines.append(
             f"The baseline, which params.yaml had, scores {first.ap:.3f} for {cost(first.costs)}."
         )
-    return lines + [f"Trial {t.number} failed: {t.failure}" for t in found.trials if t.failure]
+    return lines + [f"Trial {t.number} failed: {t.failure}" for t in trial_set.trials if t.failure]

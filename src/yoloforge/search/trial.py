@@ -9,20 +9,23 @@ from yoloforge.training.job import Job
 
 @dataclass
 class Trial:
+    """A candidate's short training job, its costs, and its results so far."""
+
     number: int
     job: Job
     others: dict[str, Any]
-    """Its value of each setting in `search.others`."""
+    """The trial's value of each setting in `search.others`."""
     costs: dict[str, float]
-    """Of the exported model: `gflops`, `parameters` and, under a budget for it, `latency_ms`."""
+    """The exported model's `gflops`, `parameters` and, under a budget for it, `latency_ms`."""
     is_baseline: bool
-    """Whether it is the model of params.yaml."""
+    """Whether the trial is the model of params.yaml."""
     history: list[Epoch] = field(default_factory=list)
-    """Up to the end of the last round that it completed."""
+    """The training curve, up to the end of the last round that the trial completed."""
     failure: str | None = None
 
     @property
     def ap(self) -> float:
+        """The val AP of the latest epoch."""
         return self.history[-1].val_ap or 0.0
 
     @property
@@ -30,6 +33,7 @@ class Trial:
         return len(self.history) == self.job.params.epochs
 
     def row(self, status: str) -> dict[str, Any]:
+        """Return the trial's settings, costs and score, as columns of search.csv."""
         return {
             "trial": self.number,
             **asdict(self.job.spec.shape),

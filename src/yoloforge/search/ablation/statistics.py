@@ -1,38 +1,45 @@
-"""Means over seeds, with 95% intervals."""
+"""Means over seeds, with 95% confidence intervals."""
 
-import math
 import statistics
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from scipy import stats
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean, and its 95% confidence interval."""
+
     mean: float
     margin: float
-    """The 95% interval is the mean, give or take this."""
+    """Half the width of the interval, which is centred on the mean."""
 
     @property
     def excludes_zero(self) -> bool:
         return abs(self.mean) > self.margin
 
 
-def _estimate(mean: float, variance_of_mean: float, freedom: float) -> Estimate:
-    margin = stats.t.ppf(0.975, freedom) * math.sqrt(variance_of_mean)
-    return Estimate(round(mean, 6), round(float(margin), 6))
-
-
 def mean_of(values: Sequence[float]) -> Estimate:
-    """Student's interval."""
-    count = len(values)
-    return _estimate(statistics.mean(values), statistics.variance(values) / count, count - 1)
+    """Return the mean of `values`, with Student's interval."""
+    margin = _margin(partial(stats.ttest_1samp, popmean=0), values)
+    return Estimate(round(statistics.mean(values), 6), margin)
 
 
 def difference(values: Sequence[float], baseline: Sequence[float]) -> Estimate:
-    """Welch's interval, which does not assume that the two vary alike."""
-    ours, theirs = (statistics.variance(sample) / len(sample) for sample in (values, baseline))
-    spread = ours**2 / (len(values) - 1) + theirs**2 / (len(baseline) - 1)
-    freedom = (ours + theirs) ** 2 / spread if spread else 1
-    return _estimate(statistics.mean(values) - statistics.mean(baseline), ours + theirs, freedom)
+    """Return the difference of two means, with Welch's interval, which allows unequal variances."""
+    margin = _margin(partial(stats.ttest_ind, equal_var=False), values, baseline)
+    return Estimate(round(statistics.mean(values) - statistics.mean(baseline), 6), margin)
+
+
+def _margin(t_test: Callable[..., Any], *samples: Sequence[float]) -> float:
+    """Return half the width of a t-test's interval, which is 0 if no sample varies."""
+    if all(min(sample) == max(sample) for sample in samples):
+        return 0.0
+    # SciPy warns of lost precision if one sample is constant, as when a variant never learns.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        low, high = t_test(*samples).confidence_interval()
+    return round(float(high - low) / 2, 6)

@@ -1,4 +1,4 @@
-"""An ablation in MLflow."""
+"""The logging of an ablation to MLflow."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from yoloforge.utils.files import digest
 def log_ablation(
     project: Project, name: str, plan: Plan, outcomes: list[list[Outcome]], files: list[Path]
 ) -> None:
-    """One run with the table and the plot, and a child run for each trial."""
+    """Log one run with the table and the plot, and a child run for each trial."""
     keys = [[outcome.job.key for outcome in row] for row in outcomes]
     description: dict[str, Any] = {
         "key": digest(name, [variant.name for variant in plan.variants], keys),
@@ -25,12 +25,12 @@ def log_ablation(
         run.log_files(*files)
         for variant, row in zip(plan.variants, outcomes, strict=True):
             for outcome in row:
-                seed, elsewhere = outcome.job.seed, outcome.ap_at.items()
+                seed = outcome.job.seed
+                ap_at = {f"val_ap_at_{side}": ap for side, ap in outcome.ap_at.items()}
                 run.log_child(
                     f"{variant.name}, seed {seed}",
                     params=describe_settings(replace(variant.params, seed=seed)),
                     tags={"variant": variant.name},
                     curves=[asdict(epoch) for epoch in outcome.history],
-                    results={"seconds": outcome.seconds}
-                    | {f"val_ap_at_{s}": ap for s, ap in elsewhere},
+                    results={"seconds": outcome.seconds, **ap_at},
                 )
