@@ -1,4 +1,4 @@
-"""Trains us, or a peer, on one dataset for about a given time."""
+"""Trains yoloforge, or a peer, on one dataset for about a given time."""
 
 import contextlib
 import io
@@ -31,22 +31,25 @@ PEERS = {"yolo11n": "ultralytics", "yolo26n": "ultralytics", "yolov7": "LibreYOL
 BATCH = 32 if torch.cuda.is_available() else 8
 
 _HERE = Path(__file__).parent
-_IN_THEIR_FAVOUR = 1.06
-"""A peer's epochs are fitted to a little more than its time, and rounded up."""
-_LEAST_OF_THEIR_TIME = 0.97
+_PEER_TIME_FACTOR = 1.06
+"""The factor on a peer's time to which its epochs are fitted, before they are rounded up."""
+_MIN_PEER_TIME_FRACTION = 0.97
+"""A peer that ends before this fraction of its time is run again, with more epochs."""
 
 
 @dataclass(frozen=True)
 class Result:
+    """The size, speed and scores of one trained model."""
+
     trainer: str
     model: str
     parameters: int
     side: int
     epochs: int
     seconds: float
-    """From launching the command to the end of training."""
+    """The wall time from launching the command to the end of training."""
     images_per_second: float
-    """Ours is the mean over rising input sizes, of which `side` is the last."""
+    """The training speed. yoloforge's is the mean over input sizes that rise to `side`."""
     scores: dict[str, dict[str, float]]
 
 
@@ -59,7 +62,7 @@ class Arena:
     peer_side: int
 
     def prepare(self) -> None:
-        """Gives the peers our splits and mended labels, whole and as a sample for timing."""
+        """Write our splits and repaired labels for the peers, whole and as a sample for timing."""
         write_dataset(audit(DataParams(source=str(self.source))), self.folder / "dataset")
         self._write_yolo("whole", {"train": None, "val": None, "test": None})
         self._write_yolo("sample", {"train": 8 * BATCH, "val": BATCH})
@@ -73,16 +76,23 @@ class Arena:
         with contextlib.redirect_stdout(io.StringIO()):
             labels = COCO(self.folder / "dataset" / f"{name}.json")
             scorer = COCOeval(labels, labels.loadRes(detections), "bbox")
-            scorer.evaluate(), scorer.accumulate(), scorer.summarize()
+            scorer.evaluate()
+            scorer.accumulate()
+            scorer.summarize()
         return {"ap": scorer.stats[0], "ap50": scorer.stats[1]}
 
     def _write_yolo(self, name: str, counts: dict[str, int | None]) -> None:
-        root, names = self.folder / name, list(self.split("train").class_ids)
-        for split, count in ((self.split(split), count) for split, count in counts.items()):
-            images, labels = root / "images" / split.name, root / "labels" / split.name
-            images.mkdir(parents=True, exist_ok=True), labels.mkdir(parents=True, exist_ok=True)
+        root = self.folder / name
+        names = list(self.split("train").class_ids)
+        for split_name, count in counts.items():
+            split = self.split(split_name)
+            images = root / "images" / split_name
+            labels = root / "labels" / split_name
+            images.mkdir(parents=True, exist_ok=True)
+            labels.mkdir(parents=True, exist_ok=True)
             for index, entry in enumerate(split.images[:count]):
-                (width, height), rows = split.size(index), []
+                width, height = split.size(index)
+                rows = []
                 for label in (label for label in split.labels[index] if not label.crowd):
                     x1, y1, x2, y2 = label.box
                     centre = f"{(x1 + x2) / 2 / width} {(y1 + y2) / 2 / height}"
@@ -96,8 +106,9 @@ class Arena:
 
 
 def ours(arena: Arena, name: str, minutes: float, settings: list[str]) -> Result:
-    """From scratch, with whatever else `init` chooses for that time."""
-    project, log = _fresh(arena.folder / name), arena.folder / f"{name}.log"
+    """Train yoloforge from scratch, with whatever else `init` chooses for that time."""
+    project = _fresh(arena.folder / name)
+    log = arena.folder / f"{name}.log"
     options = [f"--set={setting}" for setting in ["model.backbone=null", *settings]]
     options += ["--data", arena.source, "--minutes", minutes]
     run_logged(["yoloforge", "init", project, *options], project, log)
@@ -111,7 +122,9 @@ def ours(arena: Arena, name: str, minutes: float, settings: list[str]) -> Result
     client = MlflowClient(f"sqlite:///{project}/mlflow.db")
     (run,) = client.search_runs([e.experiment_id for e in client.search_experiments()])
     spec = read_spec(project / "build/export/model.safetensors")
-    found = {split: read_json(project / f"reports/predictions/{split}.json") for split in HELD_OUT}
+    detections = {
+        split: read_json(project / f"reports/predictions/{split}.json") for split in HELD_OUT
+    }
     return Result(
         trainer="yoloforge",
         model=f"{spec.name}, depth {spec.depth:g}, width {spec.width:g}",
@@ -120,23 +133,28 @@ def ours(arena: Arena, name: str, minutes: float, settings: list[str]) -> Result
         epochs=load_params(project / "params.yaml").train.epochs,
         seconds=seconds,
         images_per_second=run.data.metrics["speed/images_per_second"],
-        scores={split: arena.score(split, rows) for split, rows in found.items()},
+        scores={split: arena.score(split, rows) for split, rows in detections.items()},
     )
 
 
 def peer(arena: Arena, model: str, minutes: float, python: Path) -> Result:
-    """Its epochs are fitted to the time on a sample of the data, and raised if it ends early."""
-    images, sampled = len(arena.split("train")), min(8 * BATCH, len(arena.split("train")))
+    """Train a peer for `minutes`.
+
+    Its epochs are fitted to the time on a sample of the data, and raised if it ends early.
+    """
+    images = len(arena.split("train"))
+    sampled = min(8 * BATCH, images)
     done = _train_peer(arena, model, python, "sample", epochs=3, splits=[])
     steady_s = done["epoch_ends"][1] - done["epoch_ends"][0]  # the last one may validate
-    overhead_s, epoch_s = done["seconds"] - 3 * steady_s, steady_s * images / sampled
+    overhead_s = done["seconds"] - 3 * steady_s
+    epoch_s = steady_s * images / sampled
     while True:
-        epochs = max(1, math.ceil((_IN_THEIR_FAVOUR * 60 * minutes - overhead_s) / epoch_s))
+        epochs = max(1, math.ceil((_PEER_TIME_FACTOR * 60 * minutes - overhead_s) / epoch_s))
         done = _train_peer(arena, model, python, "whole", epochs, list(HELD_OUT))
         ends = done["epoch_ends"]
         epoch_s = (ends[-1] - ends[0]) / (epochs - 1) if epochs > 1 else epoch_s
         overhead_s = done["seconds"] - epochs * epoch_s
-        if done["seconds"] >= _LEAST_OF_THEIR_TIME * 60 * minutes:
+        if done["seconds"] >= _MIN_PEER_TIME_FRACTION * 60 * minutes:
             break
 
     ids = list(arena.split("train").class_ids.values())
@@ -156,7 +174,7 @@ def peer(arena: Arena, model: str, minutes: float, python: Path) -> Result:
 
 
 def install_peers(environment: Path) -> Path:
-    """Gives its Python."""
+    """Install the peers in a virtual environment, and return its Python."""
     python = environment / "bin/python"
     if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", environment], check=True)
@@ -169,7 +187,7 @@ def _train_peer(
     arena: Arena, model: str, python: Path, data: str, epochs: int, splits: list[str]
 ) -> dict:
     out = _fresh(arena.folder / f"{model}-{data}")
-    order = {
+    request = {
         "model": model,
         "data": str(arena.folder / data / "data.yaml"),
         "classes": len(arena.split("train").class_ids),
@@ -179,14 +197,15 @@ def _train_peer(
         "splits": splits,
         "out": str(out),
     }
-    command, began = [python, _HERE / "peers/train.py", json.dumps(order)], time.time()
+    command = [python, _HERE / "peers/train.py", json.dumps(request)]
+    began = time.time()
     run_logged(command, out, out / "log", peer_settings(out))
     result = read_json(out / "result.json")
     return result | {"seconds": result["ended"] - began}
 
 
 def peer_settings(out: Path) -> dict[str, str]:
-    """Offline, with every core, and with its own files in `out`."""
+    """Return the environment in which a peer runs offline, on every core, with files in `out`."""
     # ultralytics downloads this font, for plots that are switched off, unless it finds one.
     (out / "Ultralytics").mkdir(exist_ok=True)
     (out / "Ultralytics/Arial.ttf").touch()

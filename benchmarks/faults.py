@@ -19,8 +19,10 @@ from yoloforge.utils import console
 from yoloforge.utils.processes import run_program
 
 RAY_STAGES = ("search", "train")
-DRIVER_KILLS, RAY_KILLS = 5, 3
-"""In each run."""
+DRIVER_KILLS = 5
+"""The kills in each run that are spread over all stages."""
+RAY_KILLS = 3
+"""The further kills in each run, in the stages that use Ray."""
 
 
 def main() -> None:
@@ -29,33 +31,40 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    work, rng = arguments.work.resolve(), random.Random(arguments.seed)
+    work = arguments.work.resolve()
+    rng = random.Random(arguments.seed)
 
-    seconds, fallen, faults, unstruck = {}, [], [], []
+    seconds = {}
+    all_kills = []
+    faults = []
+    stage_queue = []
     for number in count():
-        if (left := arguments.kills - len(fallen)) <= 0:
+        if (left := arguments.kills - len(all_kills)) <= 0:
             break
         workers = 1 + number % 2
         reference = work / f"undisturbed-{workers}"
         if workers not in seconds:
             seconds[workers] = timed(small_project(reference, train={"workers": workers}))
-        while len(unstruck) < DRIVER_KILLS:  # every stage has its turn
-            unstruck += rng.sample(list(seconds[workers]), len(seconds[workers]))
-        stages = [unstruck.pop(0) for _ in range(DRIVER_KILLS)]
+        while len(stage_queue) < DRIVER_KILLS:  # every stage has its turn
+            stage_queue += rng.sample(list(seconds[workers]), len(seconds[workers]))
+        stages = [stage_queue.pop(0) for _ in range(DRIVER_KILLS)]
         project = small_project(work / f"run-{number}", train={"workers": workers})
-        fallen += (own := disturbed(project, plan(rng, stages, seconds[workers])[-left:]))
-        faults += (differing := differences(project, reference))
-        kills = ", ".join(f"{kill.victim} in {kill.stage}" for kill in own)
+        run_kills = disturbed(project, plan(rng, stages, seconds[workers])[-left:])
+        all_kills += run_kills
+        differing = differences(project, reference)
+        faults += differing
+        kills = ", ".join(f"{kill.victim} in {kill.stage}" for kill in run_kills)
         console.say(f"workers {workers}; {kills}: {differing or 'the same bytes'}")
 
     for part in ("victim", "stage"):
-        console.table([part, "kills"], Counter(getattr(k, part) for k in fallen).most_common())
+        console.table([part, "kills"], Counter(getattr(k, part) for k in all_kills).most_common())
     sys.exit(bool(faults))
 
 
 def timed(project: Path) -> dict[str, float]:
-    """Each stage's seconds, in order."""
-    run, starts = Repro(project), {}
+    """Run the pipeline undisturbed, and return each stage's seconds, in order."""
+    run = Repro(project)
+    starts = {}
 
     def note() -> None:
         for stage in run.stages:
@@ -68,11 +77,12 @@ def timed(project: Path) -> dict[str, float]:
 
 
 def plan(rng: random.Random, stages: list[str], seconds: dict[str, float]) -> list[Kill]:
+    """Return random kills for one run, in the order of the stages."""
     kills = [Kill(rng.choice(DRIVER_VICTIMS), s, rng.random() * seconds[s]) for s in stages]
     for stage in rng.choices(RAY_STAGES, k=RAY_KILLS):
         (victim,) = rng.choices(RAY_VICTIMS + DRIVER_VICTIMS, (8, 2, 1, 1, 1, 1))
-        share = rng.uniform(0, 0.5) if victim in RAY_VICTIMS else rng.uniform(0.5, 1)
-        kills.append(Kill(victim, stage, share * seconds[stage]))
+        fraction = rng.uniform(0, 0.5) if victim in RAY_VICTIMS else rng.uniform(0.5, 1)
+        kills.append(Kill(victim, stage, fraction * seconds[stage]))
     return sorted(kills, key=lambda kill: list(seconds).index(kill.stage))
 
 

@@ -23,7 +23,7 @@ SMALL = {
 }
 """Settings for a whole pipeline in a minute, with checkpoints in the middle of epochs."""
 
-_SIGNS = {
+_COMMAND_PATTERNS = {
     "worker": "ray::(RayTrainWorker|ImplicitFunc)",
     "node": r"\S*/raylet ",
     "stage": r"\S*python\S* pipeline/",
@@ -32,10 +32,12 @@ _GRACE_S = 30
 
 
 class Kill(NamedTuple):
+    """Which process to kill, and when."""
+
     victim: str
     stage: str
     after_s: float = 0
-    """From the stage's start, or for a part of Ray from the first worker's."""
+    """The delay from the stage's start, or for a part of Ray from the first worker's start."""
 
 
 class Repro:
@@ -60,7 +62,7 @@ class Repro:
 
     @property
     def stages(self) -> list[str]:
-        """Those that it has begun or skipped."""
+        """The stages that the run has begun or skipped."""
         return re.findall(r"(?:Running stage|Stage) '(\w+)'", self.output)
 
     def processes(self, victim: str | None = None) -> list[psutil.Process]:
@@ -68,17 +70,19 @@ class Repro:
         for process in psutil.process_iter():
             with suppress(psutil.Error, ProcessLookupError):
                 is_ours = os.getsid(process.pid) == self.dvc.pid and process.status() != "zombie"
-                if is_ours and re.match(_SIGNS.get(victim, ""), " ".join(process.cmdline())):
+                if is_ours and re.match(
+                    _COMMAND_PATTERNS.get(victim, ""), " ".join(process.cmdline())
+                ):
                     found.append(process)
         return found
 
-    def wait_until(self, has_come: Callable[[], object]) -> None:
-        """Or until it ends."""
-        while self.dvc.poll() is None and not has_come():
+    def wait_until(self, condition: Callable[[], object]) -> None:
+        """Wait until the condition holds, or the run ends."""
+        while self.dvc.poll() is None and not condition():
             time.sleep(0.05)
 
     def strike(self, victim: str) -> str:
-        """Gives what it killed, which is everything where the victim is not there."""
+        """Kill `victim`, or everything if it is not running, and return which was killed."""
         if victim == "ctrl-c":
             os.killpg(self.dvc.pid, signal.SIGINT)
         elif victim == "dvc":
@@ -93,7 +97,9 @@ class Repro:
         return victim
 
     def end(self) -> int:
-        code, deadline = self.dvc.wait(), time.monotonic() + _GRACE_S
+        """Wait for all the run's processes to end, and return DVC's exit code."""
+        code = self.dvc.wait()
+        deadline = time.monotonic() + _GRACE_S
         while left := self.processes():
             if time.monotonic() > deadline:
                 names = [process.name() for process in left]
@@ -107,22 +113,24 @@ class Repro:
 
 
 def disturbed(project: Path, kills: Sequence[Kill]) -> list[Kill]:
-    """Runs the pipeline to its end. Gives the kills as they fell.
+    """Run the pipeline to its end through `kills`, and return them as they really happened.
 
     After a worker's death the run must go on by itself. After any other it is started again.
     """
-    run, fallen = Repro(project), []
+    run = Repro(project)
+    happened = []
     for kill in kills:
         _await(run, kill)
         if run.dvc.poll() is not None:
             break
         stage = (run.stages or ["fingerprint"])[-1]
-        fallen.append(kill._replace(stage=stage, victim=(victim := run.strike(kill.victim))))
+        victim = run.strike(kill.victim)
+        happened.append(kill._replace(stage=stage, victim=victim))
         if victim != "worker":
             run.end()
             run = Repro(project)
     run.finish()
-    return fallen
+    return happened
 
 
 def _await(run: Repro, kill: Kill) -> None:
@@ -137,7 +145,7 @@ def _await(run: Repro, kill: Kill) -> None:
 
 
 def differences(project: Path, reference: Path) -> list[str]:
-    """The outputs that are not the reference's but for latencies, and any fault in MLflow's run."""
+    """Return the outputs that differ from the reference's, MLflow's runs too, but no latency."""
     from mlflow import MlflowClient
 
     def outputs(folder: Path) -> dict[Path, bytes]:
@@ -150,17 +158,20 @@ def differences(project: Path, reference: Path) -> list[str]:
 
     def curves(folder: Path) -> list[object]:
         client = MlflowClient(f"sqlite:///{folder}/mlflow.db")
-        runs = client.search_runs([own.experiment_id for own in client.search_experiments()])
+        runs = client.search_runs([each.experiment_id for each in client.search_experiments()])
         histories = [(run, client.get_metric_history(run.info.run_id, "box_loss")) for run in runs]
         return sorted((r.info.status, sorted((m.step, m.value) for m in h)) for r, h in histories)
 
-    ours, theirs = outputs(project), outputs(reference)
-    differing = [str(file) for file in ours | theirs if ours.get(file) != theirs.get(file)]
-    return differing + ["MLflow's runs"] * (curves(project) != curves(reference))
+    actual = outputs(project)
+    expected = outputs(reference)
+    differing = [str(file) for file in actual | expected if actual.get(file) != expected.get(file)]
+    if curves(project) != curves(reference):
+        differing.append("MLflow's runs")
+    return differing
 
 
 def small_project(folder: Path, **sections: dict) -> Path:
-    """On a few of the demo's images."""
+    """Make a project with the `SMALL` settings, on a few of the demo's images."""
     from yoloforge.config.loading import flatten
     from yoloforge.project import scaffold
 

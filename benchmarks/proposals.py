@@ -26,7 +26,10 @@ RANGES = {
     "train.momentum": (0.5, 0.97),
     "train.augment.zoom": (0.05, 0.7),
 }
-TRAININGS, REPEATS, IN_A_ROUND, SEED_NOISE = 40, 60, 4, 0.01
+TRAININGS = 40
+REPEATS = 60
+IN_A_ROUND = 4
+SEED_NOISE = 0.01
 
 
 def main() -> None:
@@ -44,19 +47,19 @@ def main() -> None:
         project_at(folder, arguments.dataset.resolve(), settings, "anchors"), TRAININGS
     )
 
-    places = [
+    points = [
         [math.log(draw[key] / low) / math.log(high / low) for key, (low, high) in RANGES.items()]
         for draw, _ in trained
     ]
     kernel = ConstantKernel() * Matern([1] * len(RANGES), nu=2.5) + WhiteKernel(0.05)
     surface = GaussianProcessRegressor(kernel, normalize_y=True).fit(
-        places, [ap for _, ap in trained]
+        points, [ap for _, ap in trained]
     )
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     rows = []
     for trials in (8, 16, 32):
         at_random, proposed = (
-            [found(surface.predict, trials, random_trials, seed) for seed in range(REPEATS)]
+            [winner_ap(surface.predict, trials, random_trials, seed) for seed in range(REPEATS)]
             for random_trials in (trials, IN_A_ROUND)
         )
         gain = difference(proposed, at_random)
@@ -64,17 +67,15 @@ def main() -> None:
     console.table(["trials", "random", "TPE", "gain", "95% margin"], rows)
 
 
-def found(true_ap: Callable, trials: int, random_trials: int, seed: int) -> float:
-    """The true AP of the candidate that seemed the best."""
+def winner_ap(true_ap: Callable, trials: int, random_trials: int, seed: int) -> float:
+    """Simulate one search, and return the true AP of the candidate that seemed the best."""
     sampler = optuna.samplers.TPESampler(n_startup_trials=random_trials, seed=seed)
-    study, rng = (
-        optuna.create_study(direction="maximize", sampler=sampler),
-        np.random.default_rng(seed),
-    )
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    rng = np.random.default_rng(seed)
     for _ in range(trials // IN_A_ROUND):
         asked = [study.ask() for _ in range(IN_A_ROUND)]
-        places = [[trial.suggest_float(key, 0, 1) for key in RANGES] for trial in asked]
-        for trial, ap in zip(asked, true_ap(places), strict=True):
+        points = [[trial.suggest_float(key, 0, 1) for key in RANGES] for trial in asked]
+        for trial, ap in zip(asked, true_ap(points), strict=True):
             study.tell(trial, ap + rng.normal(0, SEED_NOISE))
     return float(true_ap([[study.best_params[key] for key in RANGES]])[0])
 

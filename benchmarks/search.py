@@ -20,8 +20,10 @@ from yoloforge.config.loading import changed
 from yoloforge.config.search_space import draws, settings_of
 from yoloforge.integrations.ray.executors import executor_for
 from yoloforge.integrations.ray.trials import run_round
+from yoloforge.models.weights import read_spec
 from yoloforge.project.jobs import JobFactory
 from yoloforge.project.paths import Project
+from yoloforge.search.candidates import counted_costs
 from yoloforge.training.cpu_time import seconds_spent
 from yoloforge.utils import console
 from yoloforge.utils.files import file_digest, read_json
@@ -46,7 +48,7 @@ def main() -> None:
 
 
 def against_grid(work: Path, dataset: Path, epochs: int) -> None:
-    """Three searches, each judged by one full training of every shape, with a fourth seed."""
+    """Run three searches, and judge each by a full training of every shape with a fourth seed."""
     settings = FROM_SCRATCH | {
         "model.width": 0.25,
         "model.resolution": 192,
@@ -71,7 +73,7 @@ def against_grid(work: Path, dataset: Path, epochs: int) -> None:
 
 
 def at_one_budget(work: Path, dataset: Path, epochs: int) -> None:
-    """yolov7-tiny narrowed at its stock resolution, against a search within its GFLOPs."""
+    """Compare yolov7-tiny, narrowed at its stock resolution, with a search within its GFLOPs."""
     settings = FROM_SCRATCH | {
         "model.width": 0.125,
         "model.resolution": 640,
@@ -80,26 +82,31 @@ def at_one_budget(work: Path, dataset: Path, epochs: int) -> None:
     narrowed = project_at(work / "narrowed", dataset, settings, "evaluate")
     settings |= {
         "search.trials": 8,
-        "search.max_gflops": read_json(narrowed / "build/search/best.json")["gflops"],
+        "search.max_gflops": gflops(narrowed),
         "search.depth": [0.5, 1],
         "search.width": [0.1875, 0.25, 0.375, 0.5],
         "search.resolution": [192, 256, 320, 384, 448],
     }
-    searched, rows = project_at(work / "searched", dataset, settings, "evaluate"), []
+    searched = project_at(work / "searched", dataset, settings, "evaluate")
+    rows = []
     for project in (narrowed, searched):
-        best, scores = (
-            read_json(project / f) for f in ("build/search/best.json", "reports/metrics.json")
-        )
+        best = read_json(project / "build/search/best.json")
+        scores = read_json(project / "reports/metrics.json")
         shape = tuple(settings_of(best).values())
-        rows.append(
-            (project.name, shape, best["gflops"], scores["val"]["ap"], scores["test"]["ap"])
-        )
+        aps = scores["val"]["ap"], scores["test"]["ap"]
+        rows.append((project.name, shape, gflops(project), *aps))
     console.table([dataset.name, "depth, width, px", "GFLOPs", "val AP", "test AP"], rows)
 
 
+def gflops(project: Path) -> float:
+    """Return the GFLOPs of a project's exported model, counted as the search counts them."""
+    return counted_costs(read_spec(project / "build/export/model.safetensors"))["gflops"]
+
+
 def overhead(work: Path) -> None:
-    """Of the demo's search, from the start of its process. An idle core counts as overhead."""
-    demo, cores = project_at(work / str(time.time_ns()), None, {}, "anchors"), joblib.cpu_count()
+    """Measure the demo search's overhead from the start of its process, idle cores included."""
+    demo = project_at(work / str(time.time_ns()), None, {}, "anchors")
+    cores = joblib.cpu_count()
     began = time.monotonic()
     subprocess.run([sys.executable, "pipeline/search.py"], cwd=demo, check=True)
     seconds = time.monotonic() - began
@@ -108,7 +115,7 @@ def overhead(work: Path) -> None:
 
 
 def project_at(folder: Path, dataset: Path | None, settings: dict[str, Any], stage: str) -> Path:
-    """Made by `init`, and run as far as a stage."""
+    """Make a project with `init`, unless it exists, and run it as far as `stage`."""
     console.say(f"Running {folder} as far as {stage}.")
     folder.mkdir(parents=True, exist_ok=True)
     log = folder.with_suffix(".log")
@@ -121,16 +128,14 @@ def project_at(folder: Path, dataset: Path | None, settings: dict[str, Any], sta
 
 
 def train_in_full(folder: Path, count: int) -> list[tuple[dict[str, Any], float]]:
-    """The first draws of a project's search, each with its val AP after `train.epochs`."""
+    """Train the first draws of a project's search in full, and return each with its val AP."""
     with contextlib.chdir(folder):
         project = Project()
-        params, maker = (
-            project.params,
-            JobFactory(project, file_digest(project.fingerprint("trial"))),
-        )
+        params = project.params
+        factory = JobFactory(project, file_digest(project.fingerprint("trial")))
         alone = {"train.workers": 1, "train.val_every": params.train.epochs}
         drawn = list(islice(draws(params), count))
-        jobs = [maker.job(changed(params, draw | alone, "a draw")) for draw in drawn]
+        jobs = [factory.job(changed(params, draw | alone, "a draw")) for draw in drawn]
     with executor_for(params.cluster) as executor:
         failures = run_round(
             executor, sorted(jobs, key=lambda job: -job.spec.width * job.spec.resolution)
@@ -142,7 +147,7 @@ def train_in_full(folder: Path, count: int) -> list[tuple[dict[str, Any], float]
 
 
 def busy_seconds(project: Path) -> float:
-    """The processor time of its trials' steps and validation."""
+    """Return the processor time of a project's trials' steps and validation."""
     logs = (project / ".yoloforge/cache/checkpoints").glob("*.seconds")
     return sum(map(seconds_spent, logs))
 

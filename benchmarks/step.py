@@ -36,9 +36,11 @@ from yoloforge.utils import console
 DEVICE = devices.best_device()
 ON_GPU = DEVICE.type == "cuda"
 IS_LARGE = ON_GPU and torch.cuda.get_device_properties(DEVICE).total_memory > 20e9
-IMAGES, ROUNDS, ROUND_S = 256, 7, 0.3
+IMAGES = 256
+ROUNDS = 7
+ROUND_S = 0.3
 MODELS = [(suggest.usual_model(on_gpu=ON_GPU), 32 if IS_LARGE else 16 if ON_GPU else 8)]
-"""Each with its batch. The first is what `init` chooses."""
+"""The models to time, each with its batch. The first is what `init` chooses."""
 MODELS += (
     [(ArchConfig(), 32), (ArchConfig(name="yolov7"), 16)]
     if ON_GPU
@@ -47,11 +49,16 @@ MODELS += (
 
 
 class Timing(NamedTuple):
+    """The speed of one variant of the step."""
+
     speed: float
-    """This and the next are in images a second."""
+    """The whole step's images a second."""
     bare_speed: float
+    """The bare pass's images a second."""
     share: float
+    """The whole step's speed as a fraction of the bare pass's."""
     waiting_share: float
+    """The fraction of the time that went to waiting for data."""
     start_up_s: float
 
 
@@ -71,7 +78,7 @@ def main() -> None:
 
 
 def variants() -> dict[str, SpeedParams]:
-    """The plain step has neither graphs nor bfloat16."""
+    """Return the speed settings to compare. The "plain" step has neither graphs nor bfloat16."""
     usual = SpeedParams(mixed_precision=devices.has_bfloat16(DEVICE))
     speeds = {"default": usual, "plain": SpeedParams(cuda_graphs=False)}
     if ON_GPU and usual.mixed_precision:
@@ -83,60 +90,67 @@ def variants() -> dict[str, SpeedParams]:
 def timings(
     model: ArchConfig, batch: int, speeds: dict[str, SpeedParams], classes: int = 80
 ) -> dict[str, Timing]:
-    """Prints them too."""
-    spec, found = Workload([], classes, 0).spec(model), {}
+    """Time a model under each of `speeds`, print the table, and return the timings."""
+    spec = Workload([], classes, 0).spec(model)
+    results = {}
     for name, speed in console.track(speeds.items(), f"Timing {model.name}", len(speeds)):
         params = TrainParams(batch=batch, speed=speed, augment=AugmentParams(first_size=1))
         with tempfile.TemporaryDirectory() as scratch:
-            found[name] = measure(spec, params, Path(scratch))
-        gc.collect()  # or a GPU would hold this network while it takes the next
+            results[name] = measure(spec, params, Path(scratch))
+        gc.collect()  # frees this network's GPU memory before the next is built
     over = f" over {model.backbone}" if model.backbone else ""
     console.say(f"{model.name}{over} at {model}, batch {batch}, {classes} classes:")
     header = "step", "images/s", "bare", "share", "waiting", "first steps, s"
-    console.table(header, [(name, *timing) for name, timing in found.items()])
-    return found
+    console.table(header, [(name, *timing) for name, timing in results.items()])
+    return results
 
 
 def measure(spec: ModelSpec, params: TrainParams, scratch: Path) -> Timing:
-    """The two take turns, so that a change in the machine's speed falls on both."""
+    """Time the whole step and the bare pass in turns, so that the machine's drift affects both."""
     devices.prepare(DEVICE, deterministic=params.speed.deterministic)
-    side, rng = spec.resolution, np.random.default_rng(0)
+    side = spec.resolution
+    rng = np.random.default_rng(0)
     box_counts = rng.geometric(1 / 7.3, IMAGES).tolist()  # COCO's mean
-    (path := scratch / "pixels").write_bytes(rng.bytes(IMAGES * side * side * 3))
+    path = scratch / "pixels"
+    path.write_bytes(rng.bytes(IMAGES * side * side * 3))
     labels = Labels.made_up(box_counts, len(spec.classes), side)
     split = CachedDataset(Split(scratch, "train"), side, labels, path)
     sampler = Sampler.of(replace(params, epochs=1000), spec, IMAGES, seed=0)
-    feed, schedule = BatchLoader(split, sampler, 0, DEVICE), Schedule(sampler.steps, params.lr)
-    plain = Step(Network(spec), feed.pool, params, schedule)
+    loader = BatchLoader(split, sampler, 0, DEVICE)
+    schedule = Schedule(sampler.steps, params.lr)
+    plain = Step(Network(spec), loader.pool, params, schedule)
     step = graphed_where_possible(plain, params, DEVICE, refuse)
-    draws, indices = feed.draws(0), count()
+    draws = loader.draws(0)
+    indices = count()
 
     def whole() -> None:
         step(next(draws), schedule.rates(next(indices)).to(DEVICE, non_blocking=True), side)
 
     start_up_s = seconds(whole, WARM_UP_STEPS + 1)
-    seconds(bare := bare_pass(spec, params, sampler), WARM_UP_STEPS + 1)
+    bare = bare_pass(spec, params, sampler)
+    seconds(bare, WARM_UP_STEPS + 1)
     steps = max(2, round(ROUND_S * 2 / seconds(whole, 2)))
-    feed.waited_s = 0
+    loader.waited_s = 0
     rounds = [[seconds(run, steps) for run in (whole, bare)] for _ in range(ROUNDS)]
     times = list(zip(*rounds, strict=True))
     speeds = [params.batch * steps / statistics.median(each) for each in times]
     share = statistics.median(bare_s / whole_s for whole_s, bare_s in rounds)
-    figures = *speeds, share, feed.waited_s / sum(times[0]), start_up_s
+    figures = *speeds, share, loader.waited_s / sum(times[0]), start_up_s
     return Timing(*(round(figure, 3) for figure in figures))
 
 
 def bare_pass(spec: ModelSpec, params: TrainParams, sampler: Sampler) -> Callable[[], None]:
+    """Return a function that runs only the network, forward and backward, on a constant batch."""
     network = Network(spec).to(DEVICE, memory_format=torch.channels_last)
     forward = in_bfloat16(network, DEVICE) if params.speed.mixed_precision else network
     images = torch.rand(params.batch, spec.resolution, spec.resolution, 3, device=DEVICE)
 
-    def both_ways(*_: object) -> None:
+    def forward_backward(*_: object) -> None:
         logits = forward(images.permute(0, 3, 1, 2)).lead
         torch.autograd.grad(logits.mean(), list(network.parameters()))
 
     always_a_graph = replace(params, speed=SpeedParams())
-    run = graphed_where_possible(both_ways, always_a_graph, DEVICE, refuse)
+    run = graphed_where_possible(forward_backward, always_a_graph, DEVICE, refuse)
     unused = sampler.draw(0).to(DEVICE), torch.zeros(3, device=DEVICE), spec.resolution
     return lambda: run(*unused)
 

@@ -1,4 +1,4 @@
-"""Us and the peers, one after another and from scratch: test AP against wall time.
+"""Test AP against wall time, for yoloforge and its peers, trained in turn and from scratch.
 
 Finished runs are kept in the work folder, so that an interrupted benchmark goes on where it was.
 """
@@ -29,7 +29,8 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     arguments = parser.parse_args()
-    work, minutes = arguments.work.resolve(), arguments.minutes
+    work = arguments.work.resolve()
+    minutes = arguments.minutes
     python = install_peers(work / "peers")
 
     by_dataset = {}
@@ -37,8 +38,8 @@ def main() -> None:
         arena = Arena(Path(source).resolve(), work / Path(source).name, int(side))
         arena.prepare()
         runs = {model: partial(peer, arena, model, minutes, python) for model in arguments.peers}
-        for name, share in (("quarter", 0.25), ("same-time", 1)):
-            runs[name] = partial(ours, arena, name, share * minutes, [])
+        for name, fraction in (("quarter", 0.25), ("same-time", 1)):
+            runs[name] = partial(ours, arena, name, fraction * minutes, [])
         if torch.cuda.is_available():  # for images per second, beside LibreYOLO's
             same = ["model.name=yolov7", "model.width=1", "model.depth=1", f"train.batch={BATCH}"]
             same += [f"model.resolution={side}", "train.augment.first_size=1"]
@@ -52,9 +53,13 @@ def main() -> None:
 
 
 def kept(arena: Arena, name: str, minutes: float, run: Callable[[], Result]) -> Result:
-    """A run is repeated once its trainer's code or pins change, or the device does."""
-    theirs = [Path(__file__).with_name("peers") / file for file in ("train.py", "requirements.txt")]
-    code = list(map(file_digest, theirs)) if name in PEERS else exact_version()
+    """Return a run's stored result, or else run it and store that.
+
+    A run is repeated once its trainer's code or pins change, or the device does.
+    """
+    peers = Path(__file__).with_name("peers")
+    peer_files = [peers / "train.py", peers / "requirements.txt"]
+    code = list(map(file_digest, peer_files)) if name in PEERS else exact_version()
     key = digest(str(arena.source), arena.peer_side, float(minutes), best_device().type, code)
     path = arena.folder / f"{name}-{key}.json"
     if path.exists():
@@ -89,8 +94,8 @@ def plot(by_dataset: dict[str, list[Result]]) -> Figure:
             label += f": {point[1]:.3f} in {point[0]:,.0f} s"
             colour = "#1c4fd8" if result.trainer == OURS else "#d9730d"
             axes.plot(*point, marker, color=colour, clip_on=False, label=label)
-        if theirs := [r.scores["test"]["ap"] for r in results if r.trainer != OURS]:
-            axes.axhline(max(theirs), color="#d9730d", linewidth=0.8, linestyle="--")
+        if peer_aps := [r.scores["test"]["ap"] for r in results if r.trainer != OURS]:
+            axes.axhline(max(peer_aps), color="#d9730d", linewidth=0.8, linestyle="--")
         axes.set(title=name, xlabel="wall time with start-up, s", ylabel="test AP")
         axes.set_xlim(0, 1.15 * max(result.seconds for result in results))
         axes.set_ylim(0, 0.01 + 1.1 * max(result.scores["test"]["ap"] for result in results))

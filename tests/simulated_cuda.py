@@ -22,9 +22,13 @@ def tensors_in(*values):
 
 
 class _Watch(TorchDispatchMode):
+    """A context that reports host syncs, and records every operation into `graph`, if given."""
+
     def __init__(self, on_sync, graph=None):
         super().__init__()
-        self.on_sync, self.graph, self.before = on_sync, graph, {}
+        self.on_sync = on_sync
+        self.graph = graph
+        self.before = {}
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -42,8 +46,11 @@ class _Watch(TorchDispatchMode):
 
 
 class Graph:
+    """The stand-in for `torch.cuda.CUDAGraph`."""
+
     def __init__(self):
-        self.operations, self.pool = [], None
+        self.operations = []
+        self.pool = None
 
     @torch.no_grad()
     def replay(self):
@@ -54,8 +61,12 @@ class Graph:
 
 
 class SimulatedCuda:
+    """Stand-ins for the streams and graphs of `torch.cuda`, in place for one test."""
+
     def __init__(self, monkeypatch):
-        self.graphs, self.capturing, self._debugging = weakref.WeakSet(), None, None
+        self.graphs = weakref.WeakSet()
+        self.capturing = None
+        self._debugging = None
         stream = SimpleNamespace(wait_stream=lambda _: None)
         replacements = {
             "Stream": lambda: stream,
@@ -76,7 +87,9 @@ class SimulatedCuda:
         def refuse():
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
-        graph.pool, self.capturing, watch = pool, graph, _Watch(refuse, graph)
+        graph.pool = pool
+        self.capturing = graph
+        watch = _Watch(refuse, graph)
         self.graphs.add(graph)
         try:
             with watch:

@@ -35,12 +35,12 @@ def test_names_that_tell_left_from_right_are_found(pair):
     assert mirrored_pair(["car", pair[1], "traffic light", pair[0]]) == pair
 
 
-def test_other_names_are_not():
+def test_names_that_only_resemble_left_and_right_are_no_pair():
     assert mirrored_pair(["light", "right", "lock", "rock", "leftovers", "bright"]) is None
 
 
 def batching_for(hardware, model=None, **given):
-    """Workers, batch and passes."""
+    """Return the workers, batch and accumulation that `init` chooses."""
     images = [SimpleNamespace(size=(1280, 960), labels=[Label("a", (0, 0, 50, 50), False)])] * 100
     names = [f"train.{name}" for name in given] + [f"model.{name}" for name in model or {}]
     train = TrainParams(**{"batch": 24} | given)
@@ -66,28 +66,28 @@ def test_workers_and_batch_fit_the_cores_and_each_other(cores, given, wanted):
     assert batching_for(Hardware(cores, (), has_bfloat16=False), **given) == wanted
 
 
-def card_of(gigabytes, has_bfloat16=False):
-    return Hardware(8, (Gpu(0, "a card", gigabytes * 10**9, has_bfloat16),), has_bfloat16)
+def gpu_of(gigabytes, has_bfloat16=False):
+    return Hardware(8, (Gpu(0, "a GPU", gigabytes * 10**9, has_bfloat16),), has_bfloat16)
 
 
 @pytest.mark.parametrize(
     ("hardware", "model", "given", "wanted"),
     [
-        (card_of(80, has_bfloat16=True), {}, {}, (1, 32, 1)),
-        (card_of(16), {}, {}, (1, 16, 1)),
-        (card_of(24), {"name": "yolov7"}, {}, (1, 8, 1)),  # 16 images keep 18 GB of activations
-        (card_of(24, has_bfloat16=True), {"name": "yolov7"}, {}, (1, 16, 1)),
-        (card_of(12), {"name": "yolov7"}, {}, (1, 8, 2)),
-        (card_of(12), {"name": "yolov7"}, {"batch": 24, "workers": 2}, (2, 24, 3)),
+        (gpu_of(80, has_bfloat16=True), {}, {}, (1, 32, 1)),
+        (gpu_of(16), {}, {}, (1, 16, 1)),
+        (gpu_of(24), {"name": "yolov7"}, {}, (1, 8, 1)),  # 16 images keep 18 GB of activations
+        (gpu_of(24, has_bfloat16=True), {"name": "yolov7"}, {}, (1, 16, 1)),
+        (gpu_of(12), {"name": "yolov7"}, {}, (1, 8, 2)),
+        (gpu_of(12), {"name": "yolov7"}, {"batch": 24, "workers": 2}, (2, 24, 3)),
     ],
 )
-def test_the_batch_fits_the_model_and_the_cards_memory(hardware, model, given, wanted):
+def test_the_batch_fits_the_model_and_the_gpus_memory(hardware, model, given, wanted):
     assert batching_for(hardware, model, **given) == wanted
 
 
 def test_a_model_that_no_batch_fits_is_refused():
     with pytest.raises(ParamsError, match="does not fit a GPU of 4 GB, even 2 images at a time"):
-        batching_for(card_of(4), {"name": "yolov7", "resolution": 1280})
+        batching_for(gpu_of(4), {"name": "yolov7", "resolution": 1280})
 
 
 def test_each_minute_more_buys_a_minute_of_steps():
@@ -95,4 +95,5 @@ def test_each_minute_more_buys_a_minute_of_steps():
     train = TrainParams(batch=8, augment=AugmentParams(first_size=1))
     params = Params(model=ModelParams(resolution=256), train=train)
     short, long = (suggest.epochs_within(minutes, params, pace) for minutes in (5, 25))
-    assert long - short == 0.95 * 20 * 60 and suggest.epochs_within(0.1, params, pace) == 1
+    assert long - short == 0.95 * 20 * 60
+    assert suggest.epochs_within(0.1, params, pace) == 1

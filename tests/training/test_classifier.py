@@ -11,19 +11,19 @@ from yoloforge.data.source.class_folders import class_folders
 from yoloforge.errors import DatasetError
 from yoloforge.models.weights import Weights
 from yoloforge.project.fingerprints import pretrain_fingerprint
-from yoloforge.project.jobs import with_classifier_backbone
+from yoloforge.project.jobs import classifier_job, with_classifier_backbone
 from yoloforge.project.paths import Project
 from yoloforge.training.classifier.crops import from_boxes
-from yoloforge.training.classifier.job import ClassifierJob
 
 
 def test_crops_show_their_class_and_the_background_no_object(easy, tmp_path):
-    pictures = from_boxes(Split(easy, "train"), seed=0)
-    middles = pictures.decode(64, tmp_path)[:, 32, 32]
-    assert pictures.class_count == 3 and np.bincount(pictures.classes)[:2].tolist() == [16, 16]
+    crops = from_boxes(Split(easy, "train"), seed=0)
+    middles = crops.decode(64, tmp_path)[:, 32, 32]
+    assert crops.class_count == 3
+    assert np.bincount(crops.classes)[:2].tolist() == [16, 16]
     for index, colour in enumerate(COLOURS.values()):
-        assert np.abs(middles[pictures.classes == index].astype(int) - colour).max() < 10
-    assert middles[pictures.classes == 2].max() < 40
+        assert np.abs(middles[crops.classes == index].astype(int) - colour).max() < 10
+    assert middles[crops.classes == 2].max() < 40
 
 
 def test_a_backbone_learns_a_folder_per_class_and_the_detector_starts_from_it(
@@ -34,16 +34,19 @@ def test_a_backbone_learns_a_folder_per_class_and_the_detector_starts_from_it(
             box = (name, (index, 10, index + 25, 35))
             picture(tmp_path / "classes" / name / f"set{index % 2}" / f"{index}.JPG", boxes=[box])
     monkeypatch.chdir(write(tmp_path / "params.yaml", "").parent)
-    spec, project = small_spec(depth=0.5), Project()
+    spec = small_spec(depth=0.5)
+    project = Project()
     pretrain = PretrainParams(epochs=10, source="classes", batch=8)
     params = Params(model=ModelParams().reshaped(spec.shape), pretrain=pretrain)
 
     def job_for(params):
-        return ClassifierJob.of(project, params, start=None, code="")
+        return classifier_job(project, params, start=None, code="")
 
-    (job := job_for(params)).complete()
+    job = job_for(params)
+    job.complete()
     assert [(p["resolution"], p["accuracy"]) for p in load(job.phases_path)] == [(64, 1), (128, 1)]
-    (again := replace(job, code="edited")).complete()
+    again = replace(job, code="edited")
+    again.complete()
     assert again.backbone_path.read_bytes() == job.backbone_path.read_bytes()
 
     detector = with_classifier_backbone(make_job(easy, tmp_path, spec=spec), job.backbone_path)
@@ -66,7 +69,7 @@ def test_a_backbone_learns_a_folder_per_class_and_the_detector_starts_from_it(
         (["cat/a.jpg", "dog/notes.txt"], "two or more classes"),
     ],
 )
-def test_a_folder_that_is_not_one_of_classes(tmp_path, files, message):
+def test_a_source_without_a_folder_for_each_class_is_refused(tmp_path, files, message):
     for file in files:
         write(tmp_path / file, "")
     with pytest.raises(DatasetError, match=message):

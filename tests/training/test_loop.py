@@ -22,7 +22,7 @@ def epochs_of(job, until=None, device=CPU):
 def eight(tmp_path):
     """Eight easy images, which are also the val split."""
     result = audit(easy_dataset(tmp_path / "source", {"train": 8, "val": 1, "test": 1}))
-    splits = dict.fromkeys(result.splits, result.splits["train"])  # which ingest would not allow
+    splits = dict.fromkeys(result.splits, result.splits["train"])  # ingest would not allow this
     write_dataset(replace(result, splits=splits), tmp_path / "dataset")
     return tmp_path / "dataset"
 
@@ -33,13 +33,14 @@ def test_every_head_and_assigner_learns(eight, tmp_path, head, assigner):
         eight,
         tmp_path,
         spec=small_spec(depth=0.5, **HEADS[head]),
-        epochs=500 if (head, assigner) == ("yolov7", "best-anchor") else 160,  # one slot a box
+        epochs=500 if (head, assigner) == ("yolov7", "best-anchor") else 160,  # it learns slowly
         val_every=500,
         loss=LossParams(assigner=assigner),
         augment=AugmentParams(mosaic=0, mixup=0, zoom=0, shift=0, flip=0),
     )
     *_, before_last, last = epochs_of(job)
-    assert before_last.val_ap50 is None and last.val_ap50 > 0.9
+    assert before_last.val_ap50 is None
+    assert last.val_ap50 > 0.9
 
 
 def test_multi_scale_training_learns_sizes_that_plain_training_does_not(eight, tmp_path):
@@ -53,13 +54,14 @@ def test_multi_scale_training_learns_sizes_that_plain_training_does_not(eight, t
     assert min(ap50_by_size(0.34)) > 0.9 > min(ap50_by_size(0))
 
 
-def test_case_14_eight_images_at_batch_32_are_learnt(eight, tmp_path):
+def test_a_dataset_smaller_than_its_batch_is_learnt(eight, tmp_path):
     job = make_job(eight, tmp_path, batch=32, epochs=300, val_every=300)
     assert job.sampler.steps == 300
     epochs_of(job)
 
     save_network(job.best_network().fused(), tmp_path / "model.safetensors")
-    detector, split = Detector.load(tmp_path / "model.safetensors"), Split(job.dataset, "val")
+    detector = Detector.load(tmp_path / "model.safetensors")
+    split = Split(job.dataset, "val")
     results = [
         result
         for index, image in enumerate(split.images)
@@ -67,7 +69,8 @@ def test_case_14_eight_images_at_batch_32_are_learnt(eight, tmp_path):
             image["id"], split.class_ids
         )
     ]
-    scores, best = score(split.coco, results).scores, job.checkpoints.latest().best
+    scores = score(split.coco, results).scores
+    best = job.checkpoints.latest().best
     assert scores["ap50"] > 0.9
     assert (best.val_ap, best.val_ap50) == pytest.approx((scores["ap"], scores["ap50"]), abs=1e-3)
 
@@ -92,6 +95,5 @@ def test_a_fold_trains_as_the_dataset_without_its_images_would(tmp_path):
     write_dataset(result, tmp_path / "whole")
     write_dataset(replace(result, splits=result.splits | {"train": kept}), tmp_path / "part")
     fold = replace(make_job(tmp_path / "whole", tmp_path / "a", epochs=3, batch=2), left_out=(0, 3))
-    assert epochs_of(fold) == epochs_of(
-        make_job(tmp_path / "part", tmp_path / "b", epochs=3, batch=2)
-    )
+    subset = make_job(tmp_path / "part", tmp_path / "b", epochs=3, batch=2)
+    assert epochs_of(fold) == epochs_of(subset)

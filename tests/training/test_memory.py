@@ -17,17 +17,20 @@ from yoloforge.training.step import Step
 
 
 class Peak(TorchDispatchMode):
-    """The most bytes that tensors made inside it have held at once."""
+    """A context that records the most bytes that the tensors made inside it hold at once."""
 
     def __init__(self):
         super().__init__()
-        self.alive, self.now, self.most = weakref.WeakSet(), 0, 0
+        self.alive = weakref.WeakSet()
+        self.now = 0
+        self.most = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         for storage in (tensor.untyped_storage() for tensor in tensors_in(result)):
             if storage not in self.alive:
-                self.alive.add(storage), self.add(storage.nbytes())
+                self.alive.add(storage)
+                self.add(storage.nbytes())
                 weakref.finalize(storage, self.add, -storage.nbytes())
         return result
 
@@ -48,24 +51,22 @@ def test_a_real_step_takes_no_more_than_is_counted_and_over_half(
     monkeypatch, changes, boxes, bfloat16
 ):
     monkeypatch.setattr("yoloforge.training.step.has_bfloat16", lambda _: True)
-    spec, counts = small_spec(20, resolution=192, **changes), [boxes, 1] * 4
+    spec = small_spec(20, resolution=192, **changes)
+    counts = [boxes, 1] * 4
     params = TrainParams(batch=4, speed=SpeedParams(mixed_precision=bfloat16))
     with Peak() as peak:
-        pool, schedule = (
-            DeviceImageBuffer(Labels.made_up(counts, 20, 192), 192, 4, CPU),
-            Schedule(9, 0.01),
-        )
-        step = Step(Network(spec), pool, params, schedule)
+        buffer = DeviceImageBuffer(Labels.made_up(counts, 20, 192), 192, 4, CPU)
+        schedule = Schedule(9, 0.01)
+        step = Step(Network(spec), buffer, params, schedule)
         step(Sampler.of(params, spec, 8, 0).draw(0), schedule.rates(0), 192)
     assert 0.5 < peak.most / Footprint.of(spec, params, counts).total(4) <= 1
 
 
-def test_the_largest_size_counts():
+def test_the_estimate_is_for_the_largest_multi_scale_size():
     def gigabytes(multi_scale):
         params = TrainParams(augment=AugmentParams(multi_scale=multi_scale))
-        return (
-            Footprint.of(Workload([], 80, 0).spec(ArchConfig(name="yolov7")), params, [7]).total(16)
-            / 1e9
-        )
+        spec = Workload([], 80, 0).spec(ArchConfig(name="yolov7"))
+        return Footprint.of(spec, params, [7]).total(16) / 1e9
 
-    assert 18 < gigabytes(0) < 27 and 2 < gigabytes(0.5) / gigabytes(0) < 1.5**2
+    assert 18 < gigabytes(0) < 27
+    assert 2 < gigabytes(0.5) / gigabytes(0) < 1.5**2

@@ -11,6 +11,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from yoloforge.config.schema import TrainParams
+from yoloforge.errors import ModelError
 from yoloforge.evaluation.collapse import LEARNT
 from yoloforge.utils import console
 from yoloforge.utils.files import write_bytes
@@ -36,24 +37,31 @@ class Epoch:
     overflow_boxes: int
     """Boxes that did not fit the fixed count, and were ignored."""
     unmatched_share: float | None = None
-    """Of the other boxes, those that the assigner gave no slot."""
+    """The fraction of the remaining boxes to which the assigner gave no slot."""
 
 
 @dataclass
 class Checkpoint:
+    """A run's training curve, its best weights, and the state that resuming needs."""
+
     history: list[Epoch] = field(default_factory=list)
     step_state: dict[str, Tensor] = field(default_factory=dict)
+    """The weights, EMA and optimiser state. A finished run drops them."""
     best_weights: dict[str, Tensor] = field(default_factory=dict)
+    """The EMA's state dict at the `best` epoch."""
     steps: int = 0
-    """All that the schedule and the random choices depend on."""
+    """The number of steps done, which is all that the schedule and the sampler depend on."""
 
     @property
     def best(self) -> Epoch:
-        """The epoch of the highest val AP, and the latest such."""
+        """The epoch with the highest val AP. Of several that tie, it is the latest."""
         return max(reversed(self.history), key=lambda epoch: epoch.val_ap or 0)
 
     def has_reached(self, epoch: int, params: TrainParams) -> bool:
-        """Or has run out of patience, which counts only once it has begun to learn."""
+        """Return whether the run has finished `epoch`, or early stopping has ended it.
+
+        Patience counts only once the model has begun to learn.
+        """
         if len(self.history) >= epoch:
             return True
         if not (params.patience and self.history and self.history[-1].val_ap is not None):
@@ -63,6 +71,7 @@ class Checkpoint:
         return (first_best.val_ap or 0) >= LEARNT and waited >= params.patience
 
     def to_bytes(self) -> bytes:
+        """Serialise as safetensors, with the plain values as JSON in a tensor named `header`."""
         header = {"format": FORMAT, "steps": self.steps, "history": list(map(asdict, self.history))}
         groups = {"step": self.step_state, "best": self.best_weights}
         tensors = {
@@ -75,8 +84,11 @@ class Checkpoint:
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Checkpoint":
+        """Read what `to_bytes` wrote. Raise `ModelError` if it is of another format."""
         tensors = load(content)
         header = json.loads(tensors["header"].numpy().tobytes())
+        if (version := header.get("format")) != FORMAT:
+            raise ModelError(f"the checkpoint has format {version}, and this reads {FORMAT}")
 
         def group(prefix: str) -> dict[str, Tensor]:
             return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
@@ -86,44 +98,59 @@ class Checkpoint:
 
 
 class CheckpointStore:
-    """Each file is named by its step and its hash, and is never changed.
+    """A folder that keeps the latest two checkpoints of one job.
 
-    So damage shows, and two runs of one job can share a shelf without a lock.
+    Each file is named by its step and its hash, and is never changed. So damage shows, and two
+    runs of one job can share the folder without a lock.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def latest(self) -> Checkpoint:
-        """An empty checkpoint where there is none to resume from."""
+        """Return the latest intact checkpoint, or an empty one. Damaged files are deleted."""
         while names := self._names():
-            with suppress(FileNotFoundError):  # another run has put a later one in its place
-                if _digest(content := self._read(names[-1])) in names[-1]:
-                    return Checkpoint.from_bytes(content)
+            with suppress(FileNotFoundError):  # another run has replaced the file with a later one
+                content = self._read(names[-1])
+                if _digest(content) in names[-1]:
+                    return self._parse(content)
                 instead = "going back to the one before" if names[:-1] else "starting afresh"
                 console.warn(f"{self.folder / names[-1]} is damaged; {instead}")
                 self._delete(names[-1])
         return Checkpoint()
 
     def saved_steps(self) -> int:
-        """As the latest file's name has it, which spares reading it."""
+        """Return the latest checkpoint's number of steps, from its file's name alone."""
         return max((int(name.partition("-")[0]) for name in self._names()), default=0)
 
     def put(self, checkpoint: Checkpoint) -> str:
+        """Save a checkpoint, delete all but the latest two, and return the new file's name."""
         content = checkpoint.to_bytes()
-        self._write(name := f"{checkpoint.steps:09}-{_digest(content)}{_SUFFIX}", content)
+        name = f"{checkpoint.steps:09}-{_digest(content)}{_SUFFIX}"
+        self._write(name, content)
         self._remove(self._names()[:-2])
         return name
 
     def keep_only_result(self) -> None:
-        """Of a finished run, drops what only resuming needs."""
-        if (latest := self.latest()).step_state:
-            whole = self._names()
+        """Drop from a finished run's checkpoint the state that only resuming needs."""
+        latest = self.latest()
+        if latest.step_state:
+            resumable = self._names()
             result = self.put(replace(latest, step_state={}))
-            self._remove([name for name in whole if name != result])
+            self._remove([name for name in resumable if name != result])
+
+    def _parse(self, content: bytes) -> Checkpoint:
+        try:
+            return Checkpoint.from_bytes(content)
+        except ModelError as error:
+            raise ModelError(
+                f"{self.folder}: {error}; use the release of yoloforge that wrote it, or delete "
+                "the folder to train afresh"
+            ) from None
 
     def _names(self) -> list[str]:
-        return sorted(name for name in self._list() if name[0].isdigit())  # and no draft
+        """Return the checkpoints' file names, oldest first, without half-written files."""
+        return sorted(name for name in self._list() if name[0].isdigit())
 
     def _remove(self, names: list[str]) -> None:
         for name in names:

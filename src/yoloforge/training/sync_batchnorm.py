@@ -1,7 +1,7 @@
-"""Batch norm over the images of all workers.
+"""Synchronised batch norm, whose statistics are over the images of all workers.
 
 PyTorch's SyncBatchNorm runs only on GPUs, and would replace timm's layers, which also activate.
-This takes over the function that all of them call.
+This module instead intercepts `F.batch_norm`, which all of them call.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,8 @@ from yoloforge.models.network import Logits
 
 
 def with_sync_batchnorm(network: Callable[[Tensor], Logits]) -> Callable[[Tensor], Logits]:
+    """Return a forward function in which every training batch norm is synchronised."""
+
     def forward(images: Tensor) -> Logits:
         with _SyncBatchNorm():
             return network(images)
@@ -25,19 +27,22 @@ def with_sync_batchnorm(network: Callable[[Tensor], Logits]) -> Callable[[Tensor
 
 class _SyncBatchNorm(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_learning = func is F.batch_norm and kwargs["training"]
-        return (_batch_norm if is_learning else func)(*args, **(kwargs or {}))
+        is_training = func is F.batch_norm and kwargs["training"]
+        return (_batch_norm if is_training else func)(*args, **(kwargs or {}))
 
 
-class _MeanOverWorkers(torch.autograd.Function):
+class _AllReduceMean(torch.autograd.Function):
+    """A differentiable all-reduce to the mean."""
+
     @staticmethod
     def forward(_: Any, values: Tensor) -> Tensor:
-        distributed.all_reduce(mean := values / distributed.get_world_size())
+        mean = values / distributed.get_world_size()
+        distributed.all_reduce(mean)
         return mean
 
     @staticmethod
     def backward(_: Any, gradient: Tensor) -> Tensor:
-        return _MeanOverWorkers.apply(gradient.contiguous())
+        return _AllReduceMean.apply(gradient.contiguous())
 
 
 def _batch_norm(
@@ -51,10 +56,14 @@ def _batch_norm(
     momentum: float,
     eps: float,
 ) -> Tensor:
-    """Every worker has as many images. Doubles keep the variance from cancelling."""
+    """Apply `F.batch_norm` in training mode, with the statistics of all workers.
+
+    Every worker must have as many images. Float64 keeps the variance from cancelling.
+    """
     variance, mean = torch.stack(torch.var_mean(x.float(), (0, 2, 3), correction=0)).double()
-    mean, squares = _MeanOverWorkers.apply(torch.stack([mean, variance + mean**2]))
-    mean, variance = mean.float(), (squares - mean**2).clamp(min=0).float()
+    global_mean, mean_square = _AllReduceMean.apply(torch.stack([mean, variance + mean**2]))
+    mean = global_mean.float()
+    variance = (mean_square - global_mean**2).clamp(min=0).float()
     count = x[:, 0].numel() * distributed.get_world_size()
     running_mean.data.lerp_(mean.detach(), momentum)
     running_var.data.lerp_(variance.detach() * count / (count - 1), momentum)

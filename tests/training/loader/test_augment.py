@@ -36,14 +36,15 @@ def draw(params, step=0):
 
 
 def augmented(split, params, step=0, side=SIDE, **changes):
-    feed = BatchLoader(split, sampler_of(params), 0, CPU)
-    return Augmenter(feed.pool, params)(next(feed.draws(step))._replace(**changes), side)
+    loader = BatchLoader(split, sampler_of(params), 0, CPU)
+    return Augmenter(loader.pool, params)(next(loader.draws(step))._replace(**changes), side)
 
 
 def test_with_everything_off_images_pass_unchanged(split):
-    own, batch = draw(NOTHING).images[:, 0], augmented(split, NOTHING)
-    torch.testing.assert_close(batch.images, as_input(split.read(own.tolist())))
-    wanted = split.labels.boxes.view(16, 2, 4)[own]
+    indices = draw(NOTHING).images[:, 0]
+    batch = augmented(split, NOTHING)
+    torch.testing.assert_close(batch.images, as_input(split.read(indices.tolist())))
+    wanted = split.labels.boxes.view(16, 2, 4)[indices]
     torch.testing.assert_close(batch.targets.boxes[batch.targets.valid], wanted.flatten(0, 1))
 
 
@@ -71,28 +72,24 @@ def test_boxes_follow_their_pixels(split, step, side):
 
     def covered(boxes, margin):
         x1, y1, x2, y2 = boxes[:, :, None, None].unbind(1)
-        return ((x > x1 - margin) & (x < x2 + margin) & (y > y1 - margin) & (y < y2 + margin)).any(
-            0
-        )
+        inside = (x > x1 - margin) & (x < x2 + margin) & (y > y1 - margin) & (y < y2 + margin)
+        return inside.any(0)
 
     assert targets.valid.any()
     for image, boxes, classes, valid, ignored in zip(images, *targets, strict=True):
         for channel in (0, 1):  # class 0 is red, and class 1 green
-            coloured, own = image[channel] > 0.6, boxes[valid & (classes == channel)]
-            assert coloured[covered(own, -max(1, side / SIDE))].all()
-            assert covered(torch.cat([own, ignored]), 0.7 * side / SIDE)[coloured].all()
+            coloured = image[channel] > 0.6
+            gt = boxes[valid & (classes == channel)]
+            assert coloured[covered(gt, -max(1, side / SIDE))].all()
+            assert covered(torch.cat([gt, ignored]), 0.7 * side / SIDE)[coloured].all()
 
 
 def test_no_box_is_dropped_uncounted(split):
     params = replace(GEOMETRY, mosaic=1, mixup=0.5)
     roomy = augmented(split, params)
     tight = augmented(split, replace(params, max_boxes=2))
-    assert (
-        roomy.overflow
-        == 0
-        < tight.overflow
-        == roomy.targets.valid.sum() - tight.targets.valid.sum()
-    )
+    assert roomy.overflow == 0
+    assert 0 < tight.overflow == roomy.targets.valid.sum() - tight.targets.valid.sum()
     regions = [batch.targets.ignored.any(-1).sum() for batch in (roomy, tight)]
     assert regions[1] - regions[0] == tight.overflow
 
@@ -100,17 +97,18 @@ def test_no_box_is_dropped_uncounted(split):
 def test_mixup_blends_images_and_keeps_both_sets_of_boxes(split):
     params = replace(NOTHING, mixup=0.5)
     choices = draw(params)
-    plain, mixed = augmented(split, NOTHING), augmented(split, params)
+    plain = augmented(split, NOTHING)
+    mixed = augmented(split, params)
     assert 0 < choices.mix.count_nonzero() < 8
-    for index, share in enumerate(choices.mix):
-        wanted = (1 - share) * plain.images[index] + share * plain.images[index - 1]
+    for index, weight in enumerate(choices.mix):
+        wanted = (1 - weight) * plain.images[index] + weight * plain.images[index - 1]
         torch.testing.assert_close(mixed.images[index], wanted)
-        sources = [index, index - 1] if share else [index]
+        sources = [index, index - 1] if weight else [index]
         boxes = plain.targets.boxes[sources][plain.targets.valid[sources]]
         assert torch.equal(mixed.targets.boxes[index][mixed.targets.valid[index]], boxes)
 
 
-def test_case_4_a_crowd_is_never_a_target(split):
+def test_a_crowd_is_never_a_target(split):
     crowded = replace(split, labels=split.labels._replace(crowd=split.labels.classes == 1))
     targets = augmented(crowded, NOTHING).targets
     assert targets.classes[targets.valid].tolist() == [0] * 8
@@ -120,17 +118,18 @@ def test_case_4_a_crowd_is_never_a_target(split):
 def test_colour_jitter_keeps_grey_grey():
     maps = draw(AugmentParams(hue=0.3, brightness=0)).colour
     torch.testing.assert_close(maps @ torch.ones(3), torch.ones(8, 3))
-    assert (maps[:, :, 0].std(0) > 0.1).all()  # while red becomes many colours
+    assert (maps[:, :, 0].std(0) > 0.1).all()  # red becomes many colours
 
 
 def test_the_run_ends_on_plain_images():
     params = AugmentParams(mixup=1, plain_ending=0.5)
-    before, after = draw(params, step=8), draw(params, step=9)
+    before = draw(params, step=8)
+    after = draw(params, step=9)
     assert before.mosaic.all() and before.mix.all() and (before.zoom != 1).all()
     assert not (after.mosaic.any() or after.mix.any() or (after.zoom != 1).any())
 
 
-def test_case_18_order_changes_each_epoch_and_ranks_share_no_image():
+def test_the_order_changes_each_epoch_and_ranks_share_no_image():
     sampler = sampler_of(GEOMETRY, images=40, ranks=2)
 
     def seen(epoch, rank):
@@ -143,27 +142,29 @@ def test_case_18_order_changes_each_epoch_and_ranks_share_no_image():
 
 def test_workers_together_draw_what_one_would():
     one, two = (sampler_of(AugmentParams(mixup=0.5), ranks=ranks) for ranks in (1, 2))
-    for field in set(AugmentDraw._fields) - {"places"}:
+    for field in set(AugmentDraw._fields) - {"buffer_rows"}:
         halves = [getattr(two.draw(3, rank), field) for rank in (0, 1)]
         assert torch.equal(getattr(one.draw(3), field), torch.cat(halves))
 
 
 def test_multi_scale_draws_a_new_size_every_ten_steps():
-    sides = input_sides(model := ArchConfig(name="yolov2", resolution=416), 0.25)
+    model = ArchConfig(name="yolov2", resolution=416)
+    sides = input_sides(model, 0.25)
     assert list(sides) == [320, 352, 384, 416, 448, 480, 512]
     assert list(input_sides(ArchConfig(name="yolov7-w6", resolution=128), 0.5)) == [64, 128, 192]
     sampler = sampler_of(AugmentParams(multi_scale=0.25, first_size=1), model=model, epochs=300)
     drawn = np.reshape([sampler.side(step) for step in range(600)], (60, 10))
-    assert (drawn == drawn[:, :1]).all() and set(drawn[:, 0]) == set(sides)
+    assert (drawn == drawn[:, :1]).all()
+    assert set(drawn[:, 0]) == set(sides)
 
 
 @pytest.mark.parametrize(
     ("name", "wanted"), [("yolov7", [128, 160, 192, 224, 256]), ("yolov7-w6", [128, 192, 256])]
 )
 def test_the_size_rises_to_the_models_own_by_the_plain_ending(name, wanted):
-    params, model = (
-        AugmentParams(first_size=0.5, plain_ending=0.2),
-        ArchConfig(name=name, resolution=256),
-    )
+    params = AugmentParams(first_size=0.5, plain_ending=0.2)
+    model = ArchConfig(name=name, resolution=256)
     sides = [sampler_of(params, model=model, epochs=50).side(step) for step in range(100)]
-    assert sides == sorted(sides) and sorted(set(sides)) == wanted and sides[80] == 256
+    assert sides == sorted(sides)
+    assert sorted(set(sides)) == wanted
+    assert sides[80] == 256

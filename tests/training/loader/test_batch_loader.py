@@ -19,20 +19,24 @@ from yoloforge.training.loader.cached_dataset import CachedDataset
 @pytest.mark.parametrize(
     ("batch", "rank", "ranks", "first"), [(2, 0, 1, 0), (6, 1, 2, 37), (32, 0, 1, 5)]
 )
-def test_the_pool_holds_what_each_step_draws(easy, tmp_path, batch, rank, ranks, first):
-    job, split = make_job(easy, tmp_path, batch=batch, workers=ranks), Split(easy, "train")
+def test_the_buffer_holds_what_each_step_draws(easy, tmp_path, batch, rank, ranks, first):
+    job = make_job(easy, tmp_path, batch=batch, workers=ranks)
+    split = Split(easy, "train")
     squares = np.stack([Window.square(split.size(i), 64).pixels(split.image(i)) for i in range(16)])
-    feed = BatchLoader(job.decoded("train"), job.sampler, rank, CPU)
-    for step, draw in zip(range(first, first + 40), feed.draws(first), strict=False):
+    loader = BatchLoader(job.decoded("train"), job.sampler, rank, CPU)
+    for step, draw in zip(range(first, first + 40), loader.draws(first), strict=False):
         assert torch.equal(draw.images, job.sampler.draw(step, rank).images)
-        assert np.array_equal(feed.pool.batches.flatten(0, 1)[draw.places], squares[draw.images])
+        buffered = loader.pool.batches.flatten(0, 1)
+        assert np.array_equal(buffered[draw.buffer_rows], squares[draw.images])
         # On a GPU the next batch is being copied while the step runs.
-        newest = job.sampler.draw(step + 1, rank).places[:, -1]
-        assert not torch.isin(newest, draw.places).any()
+        newest = job.sampler.draw(step + 1, rank).buffer_rows[:, -1]
+        assert not torch.isin(newest, draw.buffer_rows).any()
 
 
 def test_an_image_is_read_once_an_epoch_and_waiting_is_counted(easy, tmp_path, monkeypatch):
-    job, read, asked = make_job(easy, tmp_path, batch=4), CachedDataset.read, []
+    job = make_job(easy, tmp_path, batch=4)
+    read = CachedDataset.read
+    asked = []
 
     def slowly(self, indices, pinned):
         asked.extend(indices)
@@ -40,45 +44,58 @@ def test_an_image_is_read_once_an_epoch_and_waiting_is_counted(easy, tmp_path, m
         return read(self, indices)
 
     monkeypatch.setattr(CachedDataset, "read", slowly)
-    feed, threads = BatchLoader(job.decoded("train"), job.sampler, 0, CPU), threading.active_count()
-    draws = feed.draws(0)
+    loader = BatchLoader(job.decoded("train"), job.sampler, 0, CPU)
+    threads = threading.active_count()
+    draws = loader.draws(0)
     for _ in range(16):
         next(draws)
     draws.close()
     assert np.bincount(asked).tolist() == [8] * 16  # four epochs, and as many steps ahead
-    assert feed.waited_s > 0 and threading.active_count() == threads
+    assert loader.waited_s > 0
+    assert threading.active_count() == threads
 
 
 def test_a_label_edit_decodes_nothing_and_a_full_cache_parses_nothing(easy, tmp_path):
-    dataset, cache = shutil.copytree(easy, tmp_path / "dataset"), tmp_path / "cache"
-    (before := CachedDataset.of(Split(dataset, "train"), 64, cache)).fill_cache()
+    dataset = shutil.copytree(easy, tmp_path / "dataset")
+    cache = tmp_path / "cache"
+    before = CachedDataset.of(Split(dataset, "train"), 64, cache)
+    before.fill_cache()
     coco = load(dataset / "train.json")
     write(dataset / "train.json", coco | {"annotations": coco["annotations"][1:]})
     shutil.rmtree(dataset / "train")
-    (after := CachedDataset.of(Split(dataset, "train"), 64, cache)).fill_cache()
+    after = CachedDataset.of(Split(dataset, "train"), 64, cache)
+    after.fill_cache()
     assert after.read([3, 0]).equal(
         CachedDataset.of(Split(easy, "train"), 64, tmp_path).read([3, 0])
     )
-    assert after.path == before.path and after.labels.boxes.equal(before.labels.boxes[1:])
-    CachedDataset.of(split := Split(dataset, "train"), 64, cache)
+    assert after.path == before.path
+    assert after.labels.boxes.equal(before.labels.boxes[1:])
+    split = Split(dataset, "train")
+    CachedDataset.of(split, 64, cache)
     assert "coco" not in vars(split)
 
 
 def test_new_images_replace_the_old_ones_of_their_split_and_size(easy, tmp_path):
-    dataset, cache = shutil.copytree(easy, tmp_path / "dataset"), tmp_path / "cache"
+    dataset = shutil.copytree(easy, tmp_path / "dataset")
+    cache = tmp_path / "cache"
 
     def decoded(name, side):
-        (split := CachedDataset.of(Split(dataset, name), side, cache)).fill_cache()
+        split = CachedDataset.of(Split(dataset, name), side, cache)
+        split.fill_cache()
         return split.path
 
-    old, *others = decoded("train", 64), decoded("train", 96), decoded("val", 64)
+    old = decoded("train", 64)
+    others = [decoded("train", 96), decoded("val", 64)]
     coco = load(dataset / "train.json")
     write(dataset / "train.json", coco | {"images": coco["images"][::-1]})
-    assert (new := decoded("train", 64)) != old and set(cache.rglob("*.rgb")) == {new, *others}
+    new = decoded("train", 64)
+    assert new != old
+    assert set(cache.rglob("*.rgb")) == {new, *others}
 
 
 def test_a_full_disk_and_a_damaged_cache_are_named(easy, tmp_path, monkeypatch):
-    (split := CachedDataset.of(Split(easy, "train"), 64, tmp_path)).fill_cache()
+    split = CachedDataset.of(Split(easy, "train"), 64, tmp_path)
+    split.fill_cache()
     os.truncate(split.path, split.path.stat().st_size - 1)
     with pytest.raises(DatasetError, match="cut short; delete it"):
         split.read([15])

@@ -32,7 +32,10 @@ _IMAGES_AT_ONCE = 64
 
 
 class Labels(NamedTuple):
-    """All boxes lie in one list. Image i has `counts[i]` of them, starting at `starts[i]`."""
+    """The ground truth of a whole split, as flat tensors in the cached squares' pixels.
+
+    All boxes lie in one list. Image i has `counts[i]` of them, starting at `starts[i]`.
+    """
 
     windows: Tensor
     """[image, 4]: the part of the square that is image, and not padding."""
@@ -44,16 +47,17 @@ class Labels(NamedTuple):
 
     @classmethod
     def of(cls, split: Split, side: int) -> "Labels":
-        frames = [Window.square(split.size(index), side) for index in range(len(split))]
+        """Return the labels of `split`, for its images letterboxed to squares of `side`."""
+        windows = [Window.square(split.size(index), side) for index in range(len(split))]
         boxes = [np.empty((0, 4), np.float32)] + [
-            frame.to_input(np.array([label.box for label in labels], np.float32).reshape(-1, 4))
-            for frame, labels in zip(frames, split.labels, strict=True)
+            letterbox.to_input(np.array([label.box for label in labels], np.float32).reshape(-1, 4))
+            for letterbox, labels in zip(windows, split.labels, strict=True)
         ]
         labels = [label for labels in split.labels for label in labels]
         index_of = {name: index for index, name in enumerate(split.class_ids)}
         counts = torch.tensor([len(labels) for labels in split.labels])
         return cls(
-            windows=torch.tensor([frame.window for frame in frames], dtype=torch.float32),
+            windows=torch.tensor([letterbox.window for letterbox in windows], dtype=torch.float32),
             starts=counts.cumsum(0) - counts,
             counts=counts,
             boxes=torch.from_numpy(np.concatenate(boxes)),
@@ -63,12 +67,10 @@ class Labels(NamedTuple):
 
     @classmethod
     def made_up(cls, box_counts: list[int], classes: int, side: int) -> "Labels":
-        """For timing a step."""
-        counts, boxes, rng = (
-            torch.tensor(box_counts),
-            sum(box_counts),
-            torch.Generator().manual_seed(0),
-        )
+        """Return random labels with these numbers of boxes in each image, for timing a step."""
+        counts = torch.tensor(box_counts)
+        boxes = sum(box_counts)
+        rng = torch.Generator().manual_seed(0)
         corners = 0.7 * side * torch.rand(boxes, 2, generator=rng)
         sizes_wh = side * (0.02 + 0.28 * torch.rand(boxes, 2, generator=rng))
         return cls(
@@ -83,17 +85,22 @@ class Labels(NamedTuple):
 
 @dataclass(frozen=True)
 class CachedDataset:
+    """A split's labels, and its images letterboxed to squares of `side` in one cache file."""
+
     split: Split
     side: int
     labels: Labels
     path: Path
-    """Of the letterboxed squares of RGB bytes, end to end. Editing a label does not change it."""
+    """The file of the squares' RGB bytes, end to end. Editing a label does not change it."""
     rows: Sequence[int] | None = None
-    """Where each image is in that file, if only some are used."""
+    """Each image's position in the file, if this is a subset of the split."""
 
     @classmethod
     def of(cls, split: Split, side: int, cache: Path) -> "CachedDataset":
-        """Once its labels are in the cache, the split's COCO file is not parsed."""
+        """Return the dataset for `split`, and cache its labels. `fill_cache` decodes the images.
+
+        Once the labels are in the cache, the split's COCO file is not parsed.
+        """
         files = images.__file__, window.__file__, shards.__file__, __file__
         recipe = side, PIL.__version__, cv2.__version__, [file_digest(Path(str(f))) for f in files]
         index = cache / "decoded" / f"{digest(split.digest, recipe)}.safetensors"
@@ -106,7 +113,10 @@ class CachedDataset:
         return cls(split, side, Labels(**load_file(index)), path)
 
     def fill_cache(self) -> None:
-        """In place of older images of this split and size, which a run that has them open keeps."""
+        """Decode the images into the cache, unless they are there.
+
+        Older files of this split and size are deleted. A run that has one open keeps reading it.
+        """
         kind = f"{self.split.name}-{self.side}"
         with FileLock(self.path.with_name(f"{kind}.lock")):
             if not self.path.exists():
@@ -115,27 +125,32 @@ class CachedDataset:
                 self._decode()
 
     def without(self, left_out: Sequence[int]) -> "CachedDataset":
+        """Return the subset that lacks the images at these positions."""
         rows = sorted(set(range(len(self))) - set(left_out))
-        own = {name: getattr(self.labels, name)[rows] for name in ("windows", "starts", "counts")}
-        return replace(self, labels=self.labels._replace(**own), rows=rows)
+        kept = {name: getattr(self.labels, name)[rows] for name in ("windows", "starts", "counts")}
+        return replace(self, labels=self.labels._replace(**kept), rows=rows)
 
     def __len__(self) -> int:
         return len(self.labels.counts)
 
     def read(self, indices: Sequence[int], *, pinned: bool = False) -> Tensor:
-        """uint8 [image, y, x, 3]. Without `fill_cache`, each is decoded as it is asked for."""
+        """Return these images as uint8 [image, y, x, 3].
+
+        Without `fill_cache`, each is decoded as it is asked for.
+        """
         shape = len(indices), self.side, self.side, 3
         pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=pinned)
         for index, square in zip(indices, pixels.numpy(), strict=True):
             row = self.rows[index] if self.rows else index
             if self._descriptor is None:
-                square[:] = self._square(row)
+                square[:] = self._letterbox(row)
             elif os.preadv(self._descriptor, [square.data], row * square.nbytes) < square.nbytes:
                 raise DatasetError(f"{self.path} is cut short; delete it, and run again")
         return pixels
 
     @cached_property
     def _descriptor(self) -> int | None:
+        """The cache file's descriptor, or None if there was no file at the first read."""
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
         except FileNotFoundError:
@@ -143,13 +158,17 @@ class CachedDataset:
         weakref.finalize(self, os.close, descriptor)
         return descriptor
 
-    def _square(self, row: int) -> NDArray[np.uint8]:
+    def _letterbox(self, row: int) -> NDArray[np.uint8]:
         return Window.square(self.split.size(row), self.side).pixels(self.split.image(row))
 
     def _decode(self) -> None:
-        name, side, folder = self.split.name, self.side, self.path.parent
+        name = self.split.name
+        side = self.side
+        folder = self.path.parent
         rows = range(len(self.split))
-        if (needed := len(rows) * side * side * 3) > (free := shutil.disk_usage(folder).free):
+        needed = len(rows) * side * side * 3
+        free = shutil.disk_usage(folder).free
+        if needed > free:
             raise DatasetError(
                 f"{folder}: the {name} images take {needed / 1e9:.1f} GB at {side} px, and "
                 f"this disk has {free / 1e9:.1f} GB free; make room (the folder is safe to "
@@ -163,12 +182,12 @@ class CachedDataset:
             squares = (
                 pixels
                 for first in rows[::_IMAGES_AT_ONCE]
-                for pixels in threads.map(self._square, rows[first : first + _IMAGES_AT_ONCE])
+                for pixels in threads.map(self._letterbox, rows[first : first + _IMAGES_AT_ONCE])
             )
             title = f"Decoding {name} at {side} px"
             file.writelines(pixels.data for pixels in console.track(squares, title, len(rows)))
 
 
 def as_input(pixels: Tensor) -> Tensor:
-    """uint8 [batch, y, x, 3] -> what a network takes."""
+    """Convert uint8 [batch, y, x, 3] to a network's input: float [batch, 3, y, x] from 0 to 1."""
     return pixels.permute(0, 3, 1, 2) / 255

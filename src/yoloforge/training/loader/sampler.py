@@ -1,6 +1,6 @@
 """Every random choice in training, as a function of seed, step and rank.
 
-So there is no generator or loader state to save, and a resumed run makes the same choices.
+There is therefore no generator or loader state to save, and a resumed run makes the same choices.
 """
 
 from dataclasses import dataclass, replace
@@ -16,33 +16,37 @@ from yoloforge.config.catalogue import input_sides, round_to_stride
 from yoloforge.config.schema import ArchConfig, AugmentParams, TrainParams
 
 TILES = 4
+"""The number of images in a mosaic."""
 _LAG = 4
 """A mosaic's images are those of its own step and of the steps this far apart after it."""
 BATCHES_HELD = (TILES - 1) * _LAG + 2
-"""On the device: from a step's own to the last that it borrows from, and the next to come."""
-_ORDER, _CHOICES, _SIDES = range(3)  # separate streams of one seed
+"""The batches on the device: a step's own, up to the last that it borrows from, and one more."""
+_SHUFFLE, _AUGMENT, _SIDES = range(3)  # separate random streams of one seed
 _STEPS_AT_ONE_SIZE = 10
 
 
 class AugmentDraw(NamedTuple):
-    """The choices for one rank's batch. Lengths are fractions of the input's side."""
+    """The random augmentation parameters of one rank's batch.
+
+    Lengths are fractions of the input's side.
+    """
 
     images: Tensor
-    """[batch, 4]: top left, top right, bottom left and bottom right of the mosaic."""
-    places: Tensor
-    """[batch, 4]: where in the pool those images lie."""
+    """[batch, 4]: the mosaic's image indices: top left, top right, bottom left, bottom right."""
+    buffer_rows: Tensor
+    """[batch, 4]: where those images lie in the `DeviceImageBuffer`, counted over its batches."""
     mosaic: Tensor
-    """[batch]: where false, the sample is its first image alone."""
+    """[batch]: whether the sample is a mosaic, and not its first image alone."""
     zoom: Tensor
-    """[batch]"""
+    """[batch]: the factor of the scale jitter."""
     centre_xy: Tensor
     """[batch, 2]: where the four images meet, or the centre of the lone one."""
     flip: Tensor
-    """[batch]"""
+    """[batch]: whether the sample is flipped horizontally."""
     mix: Tensor
-    """[batch]: the share of the previous sample that is blended in, 0 without mixup."""
+    """[batch]: mixup's weight on the previous sample, or 0 for no mixup."""
     colour: Tensor
-    """[batch, 3, 3]: a linear map of RGB."""
+    """[batch, 3, 3]: the HSV jitter, as a linear map of RGB."""
 
     def to(self, device: torch.device) -> "AugmentDraw":
         return AugmentDraw(*(tensor.to(device, non_blocking=True) for tensor in self))
@@ -50,7 +54,10 @@ class AugmentDraw(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Sampler:
-    """Draws the whole batch, over all ranks, and hands each rank its own rows of it."""
+    """The source of each step's images, input size and augmentation parameters.
+
+    It draws the global batch, and hands each rank its own rows of it.
+    """
 
     seed: int
     images: int
@@ -74,7 +81,7 @@ class Sampler:
 
     @property
     def steps_per_epoch(self) -> int:
-        """Whole batches only. The images left over differ in each epoch."""
+        """The number of whole batches. The images left over differ in each epoch."""
         return max(1, self.images // self.batch)
 
     @property
@@ -82,49 +89,59 @@ class Sampler:
         return self.epochs * self.steps_per_epoch
 
     @property
-    def share(self) -> int:
+    def batch_per_rank(self) -> int:
         return self.batch // self.ranks
 
     def side(self, step: int) -> int:
-        """The input's size, which all ranks share. It is at its full by the plain ending."""
+        """Return the input size of a step, which is the same on all ranks.
+
+        It combines multi-scale with progressive resizing, which ends when the mosaic closes.
+        """
         rng = np.random.default_rng([self.seed, _SIDES, step // _STEPS_AT_ONE_SIZE])
         full = int(rng.choice(input_sides(self.model, self.params.multi_scale)))
-        to_go = max(0, 1 - step / max(1, (1 - self.params.plain_ending) * self.steps))
-        return round_to_stride(full * (1 - to_go * (1 - self.params.first_size)), self.model.name)
+        ramp_left = max(0, 1 - step / max(1, (1 - self.params.plain_ending) * self.steps))
+        return round_to_stride(
+            full * (1 - ramp_left * (1 - self.params.first_size)), self.model.name
+        )
 
-    def own_images(self, step: int, rank: int) -> NDArray[np.int64]:
-        """The step's place in its epoch's shuffle. Those after the last step are defined too."""
+    def image_indices(self, step: int, rank: int) -> NDArray[np.int64]:
+        """Return the indices of a rank's images in a step, from that epoch's shuffle.
+
+        Steps after the last are defined too, since mosaics borrow from later steps.
+        """
         epoch, position = divmod(step, self.steps_per_epoch)
-        rows = position * self.batch + rank * self.share + np.arange(self.share)
-        return _order(self.seed, epoch, self.images)[rows % self.images]
+        rows = position * self.batch + rank * self.batch_per_rank + np.arange(self.batch_per_rank)
+        return _shuffle(self.seed, epoch, self.images)[rows % self.images]
 
     def draw(self, step: int, rank: int = 0) -> AugmentDraw:
-        rng = np.random.default_rng([self.seed, _CHOICES, step])
-        params, batch, share = self.params, self.batch, self.share
+        """Return the augmentation parameters of a rank's batch in a step."""
+        rng = np.random.default_rng([self.seed, _AUGMENT, step])
+        params = self.params
+        batch = self.batch
+        per_rank = self.batch_per_rank
         if step >= (1 - params.plain_ending) * self.steps:
             params = replace(params, mosaic=0, mixup=0, zoom=0)
 
-        def around(middle: float, reach: float, *shape: int) -> NDArray[np.float64]:
-            return rng.uniform(middle - reach, middle + reach, (batch, *shape))
+        def uniform(middle: float, radius: float, *shape: int) -> NDArray[np.float64]:
+            return rng.uniform(middle - radius, middle + radius, (batch, *shape))
 
-        mosaic, zoom = rng.random(batch) < params.mosaic, around(1, params.zoom)
-        meeting_xy = around(0, 0.5, 2) * (zoom * mosaic)[:, None]
-        mixed = (rng.random(batch) < params.mixup) & (share > 1)
-        choices = (
-            mosaic,
-            zoom,
-            around(0.5, params.shift, 2) + meeting_xy,
-            rng.random(batch) < params.flip,
-            rng.beta(8, 8, batch) * mixed,
-            _colour_maps(
-                around(0, params.hue), around(1, params.saturation), around(1, params.brightness)
-            ),
+        mosaic = rng.random(batch) < params.mosaic
+        zoom = uniform(1, params.zoom)
+        mosaic_offset_xy = uniform(0, 0.5, 2) * (zoom * mosaic)[:, None]
+        mixed = (rng.random(batch) < params.mixup) & (per_rank > 1)
+        centre_xy = uniform(0.5, params.shift, 2) + mosaic_offset_xy
+        flip = rng.random(batch) < params.flip
+        mix = rng.beta(8, 8, batch) * mixed
+        colour = _colour_maps(
+            uniform(0, params.hue), uniform(1, params.saturation), uniform(1, params.brightness)
         )
-        lenders = step + _LAG * np.arange(TILES)
+
+        rows = slice(rank * per_rank, (rank + 1) * per_rank)
+        tile_steps = step + _LAG * np.arange(TILES)
         arrays = (
-            np.stack([self.own_images(lender, rank) for lender in lenders.tolist()], 1),
-            lenders % BATCHES_HELD * share + np.arange(share)[:, None],
-            *(choice[rank * share : (rank + 1) * share] for choice in choices),
+            np.stack([self.image_indices(tile_step, rank) for tile_step in tile_steps.tolist()], 1),
+            tile_steps % BATCHES_HELD * per_rank + np.arange(per_rank)[:, None],
+            *(values[rows] for values in (mosaic, zoom, centre_xy, flip, mix, colour)),
         )
         tensors = map(torch.from_numpy, arrays)
         return AugmentDraw(
@@ -133,14 +150,14 @@ class Sampler:
 
 
 @lru_cache(maxsize=BATCHES_HELD)
-def _order(seed: int, epoch: int, images: int) -> NDArray[np.int64]:
-    return np.random.default_rng([seed, _ORDER, epoch]).permutation(images)
+def _shuffle(seed: int, epoch: int, images: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, _SHUFFLE, epoch]).permutation(images)
 
 
 def _colour_maps(
     hue_turns: NDArray[np.float64], saturation: NDArray[np.float64], brightness: NDArray[np.float64]
 ) -> NDArray[np.float64]:
-    """Turns and stretches colours about the grey axis: HSV jitter as one matrix product."""
+    """Return HSV jitter as [batch, 3, 3] matrices, which turn and stretch RGB about grey."""
     grey = np.full((3, 3), 1 / 3)
     quarter_turn = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / np.sqrt(3)
     angle = 2 * np.pi * hue_turns[:, None, None]
