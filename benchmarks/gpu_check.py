@@ -13,7 +13,6 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
@@ -138,60 +137,36 @@ def speed(record: Record, _: Path) -> None:
 
 
 def training(record: Record, data: Path) -> None:
-    """`init --minutes`, and then what the stages do, with the loop in place of Ray Train."""
-    from yoloforge.cli.init import for_dataset
-
-    from yoloforge.config.schema import DataParams
-    from yoloforge.data.audit.auditor import audit
+    """Train, export and evaluate with `yoloforge.train`, for a minute or so."""
+    import yoloforge
+    from yoloforge.integrations.mlflow.outbox import Outbox
     from yoloforge.models.convert.hub import DownloadError, download_backbone
-    from yoloforge.models.weights import save_network
-    from yoloforge.project import scaffold
-    from yoloforge.project.choices import suggest
-    from yoloforge.project.jobs import JobFactory
+    from yoloforge.project.choices.suggest import BACKBONE
     from yoloforge.project.paths import Project
-    from yoloforge.stages import anchors, evaluate, export, ingest, start
     from yoloforge.training.devices import best_device
-    from yoloforge.training.loop import train
-    from yoloforge.utils import console
 
-    device, given = best_device(), {"data.source": str(data), "train.workers": 1}
-    dataset = audit(DataParams(source=str(data)))
+    settings = {}
     try:
-        download_backbone(suggest.BACKBONE)
+        download_backbone(BACKBONE)
     except DownloadError:
-        console.warn("the backbone cannot be downloaded, so this trains from scratch")
-        given["model.backbone"] = None
-    minutes = 1.5 if device.type == "cuda" else 1.3
-    settings, _ = for_dataset(dataset, given, minutes, paper=False, source=None)
-    record(dataset=data.name, settings={k: v for k, v in settings.items() if k != "data.source"})
+        print("The backbone cannot be downloaded, so this trains from scratch.")
+        settings["model.backbone"] = None
+    minutes = 1.5 if best_device().type == "cuda" else 1
+    record(dataset=data.name)
 
-    def timed(name: str, work: Callable[[], Any]) -> Any:
-        began, result = time.monotonic(), work()
-        record(**{f"{name}_s": round(time.monotonic() - began, 1)})
-        return result
+    recorded: dict[str, Any] = {}
 
-    def fit() -> None:
-        job, went_without = JobFactory(project, code="").job(project.params), []
-        for progress in console.track(train(job, device), "Training step", job.sampler.steps):
-            went_without += progress.went_without
-        speed = progress.steps_done * job.params.batch / progress.elapsed_s
-        record(images_per_second=round(speed), went_without=went_without)
-        record(waiting_share=round(progress.waited_s / progress.elapsed_s, 3))
-        save_network(job.best_network(), project.weights)
+    def keep(entry: Any, _files: Path) -> bool:
+        recorded.update(entry.results, **entry.tags, settings=entry.run["params"])
+        return True
 
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        Path("params.yaml").write_text(scaffold.params_with(settings)[0])
-        project = Project()
-        for stage in (start, ingest, anchors):
-            stage.run(project)
-        timed("train", fit)
-        _, models = timed("export", lambda: export.write_exports(project))
-        record(exports_ap={name: own.ap for name, (_, own) in models.items()})
-        scored = timed("evaluate", lambda: evaluate.score_export(project))
-    scores = {name: {k: own.scores[k] for k in ("ap", "ap50")} for name, own in scored.items()}
-    record(**scores)
-    console.table(["split", "AP", "AP50"], [(name, *own.values()) for name, own in scores.items()])
-    if not scores["val"]["ap50"]:
+    with tempfile.TemporaryDirectory() as folder:
+        metrics = yoloforge.train(data, folder, settings=settings, minutes=minutes).metrics
+        Outbox(Project(Path(folder))).drain(keep)
+    wanted = ("settings", "speed/", "export/", "went_without")
+    record(**{name: value for name, value in recorded.items() if name.startswith(wanted)})
+    record(**{split: {k: own[k] for k in ("ap", "ap50")} for split, own in metrics.items()})
+    if not metrics["val"]["ap50"]:
         record(failure="the model has learnt nothing")
 
 

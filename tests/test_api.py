@@ -26,7 +26,7 @@ SETTINGS = {
 }
 
 NOTEBOOK = """
-import gc, json, logging, os, random, signal, sys, threading, time, warnings
+import gc, json, logging, os, random, signal, sys, types, warnings
 from importlib import import_module
 
 sys.modules |= dict.fromkeys(("ray", "dvc", "mlflow", "fiftyone"))  # so that importing one fails
@@ -44,8 +44,11 @@ def state():
 
 opened = {"": []}
 def begin_stage(module):
-    opened[module] = []
-    return import_module(module)
+    def run(*arguments, **options):
+        opened[module] = []
+        import_module(module).run(*arguments, **options)
+        opened[f"after {module}"] = []
+    return types.SimpleNamespace(run=run)
 def hear(event, arguments):
     if event == "open" and not isinstance(arguments[0], int):
         [*opened.values()][-1].append(os.path.abspath(arguments[0]))
@@ -56,7 +59,6 @@ torch.set_num_threads(1)
 states = [state()]
 result = yoloforge.train("photos", "runs/first", settings=json.loads(sys.argv[1]))
 states.append(state())
-opened["after"] = []
 yoloforge.check("photos")
 states.append(state())
 scores = yoloforge.evaluate(result.report.parents[1] / "build/export/model.safetensors", "photos")
@@ -116,17 +118,17 @@ def test_each_stage_reads_only_its_declared_inputs_and_every_output_is_declared(
 
 
 def test_dvc_takes_the_finished_model_and_records_it_also_with_a_class_renamed(home, copy):
-    def tensors():
+    def detections():
         return yoloforge.Detector.load(copy / "build/export/model.onnx")(photo, 0.001)
 
     photo = home / "photos/images/val/val0.png"
-    before = tensors()
+    before = detections()
     params = copy / "params.yaml"
     write(params, params.read_text().replace("classes: null  ", "classes: {red: zinnia}", 1))
     said = run("dvc", "repro", cwd=copy).stdout
     assert "taken from the cache" in said and "Training yolov7" not in said
 
-    after = tensors()
+    after = detections()
     assert (after.boxes == before.boxes).all() and (after.scores == before.scores).all()
     assert after.labels == [name.replace("red", "zinnia") for name in before.labels]
     runs = runs_of(copy)[1]

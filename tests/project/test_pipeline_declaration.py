@@ -57,7 +57,8 @@ def test_an_upgrade_restores_the_stages_and_keeps_what_the_user_added(project):
     file = project / "dvc.yaml"
     current = read_yaml(file)
     text = file.read_text().replace("yoloforge_template: 2", "owner: me")
-    text = text.replace("- build/export/model.dynamic.onnx", "- build/export")
+    text = text.replace("      - build/export/model.dynamic.onnx\n", "")
+    text = text.replace("- build/folds/train.json", "- build/folds")
     text = text.replace("- pipeline/train.py", "- pipeline/train.py\n      - notes.txt  # mine")
     write(file, text.replace("stages:\n", "stages:\n  # Ship it.\n  ship: {cmd: ./ship}\n"))
     (project / "pipeline/folds.py").unlink()
@@ -68,8 +69,9 @@ def test_an_upgrade_restores_the_stages_and_keeps_what_the_user_added(project):
     assert stages.pop("ship") == {"cmd": "./ship"}
     assert stages["fingerprint"]["meta"].pop("owner") == "me"
     stages["train"]["deps"].remove("notes.txt")
-    for own in (stages, current["stages"]):
-        own["export"]["outs"].sort()
+    for each in (stages, current["stages"]):
+        each["export"]["outs"].sort()
+        each["inspect"]["deps"].sort()
     assert stages == current["stages"]
     assert "# Ship it." in file.read_text() and "# mine" in file.read_text()
     assert "up to date" in yoloforge("upgrade", cwd=project).stdout

@@ -49,7 +49,8 @@ def test_docstrings_plumbing_and_other_libraries_leave_the_key(site, usual_keys)
 
 
 @pytest.mark.parametrize(
-    "module", ["models/losses/yolov7", "training/loader/augment", "structures/window", "data/images"]
+    "module",
+    ["models/losses/yolov7", "training/loader/augment", "structures/window", "data/images"],
 )
 def test_code_that_decides_the_weights_changes_the_key(site, usual_keys, module):
     with (site / f"yoloforge/{module}.py").open("a") as file:

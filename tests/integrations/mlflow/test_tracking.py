@@ -11,10 +11,10 @@ from mlflow import MlflowClient
 from support import write
 
 from yoloforge.integrations.mlflow.outbox import Outbox, sending
-from yoloforge.integrations.mlflow.tracking import metric_names, tracked
 from yoloforge.integrations.mlflow.sender import OutboxSender
-from yoloforge.utils.processes import quiet_libraries
+from yoloforge.integrations.mlflow.tracking import metric_names, tracked
 from yoloforge.project.paths import Project
+from yoloforge.utils.processes import quiet_libraries
 from yoloforge.utils.servers import free_port, serving
 
 

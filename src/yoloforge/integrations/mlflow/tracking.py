@@ -31,8 +31,6 @@ class RunDescription(TypedDict):
 class Run:
     """Adds to a run's record, which waits in the outbox for an `OutboxSender`."""
 
-    name = None
-
     def __init__(self, outbox: Outbox, description: Mapping[str, Any]) -> None:
         self._outbox = outbox
         self._description = description
