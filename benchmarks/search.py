@@ -26,7 +26,7 @@ from yoloforge.project.paths import Project
 from yoloforge.search.candidates import counted_costs
 from yoloforge.training.cpu_time import seconds_spent
 from yoloforge.utils import console
-from yoloforge.utils.files import file_digest, read_json
+from yoloforge.utils.files import read_json
 from yoloforge.utils.processes import run_program
 
 FROM_SCRATCH = {"model.name": "yolov7-tiny", "model.depth": 1, "train.batch": 8}
@@ -132,7 +132,7 @@ def train_in_full(folder: Path, count: int) -> list[tuple[dict[str, Any], float]
     with contextlib.chdir(folder):
         project = Project()
         params = project.params
-        factory = JobFactory(project, file_digest(project.fingerprint("trial")))
+        factory = JobFactory(project)
         alone = {"train.workers": 1, "train.val_every": params.train.epochs}
         drawn = list(islice(draws(params), count))
         jobs = [factory.job(changed(params, draw | alone, "a draw")) for draw in drawn]

@@ -12,6 +12,7 @@ from yoloforge.integrations.ray.trials import run_round
 from yoloforge.models.spec import ModelSpec
 from yoloforge.project.jobs import JobFactory
 from yoloforge.project.paths import Project
+from yoloforge.project.search_summary import SearchSummary
 from yoloforge.search import halving
 from yoloforge.search.candidates import TrialSet, propose
 from yoloforge.search.result import SearchResult
@@ -20,7 +21,7 @@ from yoloforge.training.job import Job
 from yoloforge.utils import console
 
 
-def run_search(project: Project) -> tuple[list[dict[str, Any]], Any]:
+def run_search(project: Project) -> tuple[list[dict[str, Any]], SearchSummary]:
     """Choose the trials, and train them on Ray Tune. Return a row for each, and the summary."""
     params = project.params
     val = Split(project.dataset, "val")

@@ -1,7 +1,6 @@
 """A finished search as one document, for the terminal, the plots, the report and MLflow."""
 
 from dataclasses import asdict
-from typing import Any
 
 from yoloforge.config.loading import search_inputs
 from yoloforge.config.schema import COSTS, Params, SearchParams
@@ -11,11 +10,11 @@ from yoloforge.search.result import SearchResult
 from yoloforge.utils.console import setting_text
 
 
-def summary(trial_set: TrialSet, result: SearchResult, settings: Params) -> dict[str, Any]:
-    """Return the `SearchSummary` of a finished search."""
+def summary(trial_set: TrialSet, result: SearchResult, settings: Params) -> SearchSummary:
+    """Return the record of a finished search."""
     first = trial_set.trials[0]
     params = settings.search
-    record: SearchSummary = {
+    return {
         "format": FORMAT,
         "inputs": search_inputs(settings),
         "searched": ["depth", "width", "resolution", *first.others],
@@ -31,7 +30,6 @@ def summary(trial_set: TrialSet, result: SearchResult, settings: Params) -> dict
             for trial in trial_set.trials
         ],
     }
-    return dict(record)
 
 
 def _conclusions(trial_set: TrialSet, result: SearchResult, params: SearchParams) -> list[str]:

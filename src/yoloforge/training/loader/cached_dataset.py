@@ -26,7 +26,8 @@ from yoloforge.errors import DatasetError
 from yoloforge.structures import window
 from yoloforge.structures.window import Window
 from yoloforge.utils import console
-from yoloforge.utils.files import atomic_write, digest, file_digest, write_bytes
+from yoloforge.utils.code_hash import source_hash
+from yoloforge.utils.files import atomic_write, digest, write_bytes
 
 _IMAGES_AT_ONCE = 64
 
@@ -48,16 +49,17 @@ class Labels(NamedTuple):
     @classmethod
     def of(cls, split: Split, side: int) -> "Labels":
         """Return the labels of `split`, for its images letterboxed to squares of `side`."""
-        windows = [Window.square(split.size(index), side) for index in range(len(split))]
+        letterboxes = [Window.square(split.size(index), side) for index in range(len(split))]
         boxes = [np.empty((0, 4), np.float32)] + [
             letterbox.to_input(np.array([label.box for label in labels], np.float32).reshape(-1, 4))
-            for letterbox, labels in zip(windows, split.labels, strict=True)
+            for letterbox, labels in zip(letterboxes, split.labels, strict=True)
         ]
         labels = [label for labels in split.labels for label in labels]
         index_of = {name: index for index, name in enumerate(split.class_ids)}
         counts = torch.tensor([len(labels) for labels in split.labels])
+        input_boxes = [letterbox.input_box for letterbox in letterboxes]
         return cls(
-            windows=torch.tensor([letterbox.window for letterbox in windows], dtype=torch.float32),
+            windows=torch.tensor(input_boxes, dtype=torch.float32),
             starts=counts.cumsum(0) - counts,
             counts=counts,
             boxes=torch.from_numpy(np.concatenate(boxes)),
@@ -102,7 +104,8 @@ class CachedDataset:
         Once the labels are in the cache, the split's COCO file is not parsed.
         """
         files = images.__file__, window.__file__, shards.__file__, __file__
-        recipe = side, PIL.__version__, cv2.__version__, [file_digest(Path(str(f))) for f in files]
+        code = [source_hash(Path(str(file))) for file in files]
+        recipe = side, PIL.__version__, cv2.__version__, code
         index = cache / "decoded" / f"{digest(split.digest, recipe)}.safetensors"
         if not index.exists():
             pixels = digest([entry["sha256"] for entry in split.images], recipe)
