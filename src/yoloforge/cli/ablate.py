@@ -17,6 +17,7 @@ def ablate(file: Path) -> None:
     bring_up_to_date("anchors")
 
     # Imported here, so that a mistake in the file is reported before PyTorch and Ray have loaded.
+    from yoloforge.integrations.mlflow.outbox import sending
     from yoloforge.report.plots import ablation_plot
     from yoloforge.search.ablation.results import ablation_record
     from yoloforge.search.ablation.tracking import log_ablation
@@ -32,7 +33,8 @@ def ablate(file: Path) -> None:
     plot = project.ablations / f"{file.stem}.png"
     write_json(table, record)
     write_bytes(plot, ablation_plot(record["variants"]))
-    log_ablation(project, file.stem, plan, outcomes, [file, table, plot])
+    with sending(project, announce=False):
+        log_ablation(project, file.stem, plan, outcomes, [file, table, plot])
     _show(record["variants"])
     console.say(
         f"The figures are in {table}, the plot in {plot}, and each trial in `yoloforge runs`."
