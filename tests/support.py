@@ -39,7 +39,7 @@ COLOURS = {"red": (230, 30, 30), "green": (30, 230, 30)}
 
 
 def require(thing, what):
-    """Skips where something from outside is missing, but fails in CI, which must have it."""
+    """Skip where something from outside is missing, but fail in CI, which must have it."""
     if not thing:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
     return thing
@@ -64,7 +64,7 @@ def run(*command, cwd=None, ok=True, env=None):
 
 
 def yoloforge(*arguments, cwd=".", ok=True):
-    """As `run`, but in this process, which saves the seconds that PyTorch takes to load."""
+    """Run a command in this process, which saves the seconds that PyTorch takes to load."""
     with chdir(cwd):
         done = CliRunner().invoke(app, list(map(str, arguments)))
     if not (done.exception is None or isinstance(done.exception, YoloforgeError | SystemExit)):
@@ -95,7 +95,8 @@ def easy_boxes(rng, size):
     """A red and a green box, one in each half of the image."""
     boxes = []
     for half, name in enumerate(rng.permutation(list(COLOURS)).tolist()):
-        width, height = rng.integers(size[0] // 4, size[0] // 2 - 2), rng.integers(16, size[1] - 8)
+        width = rng.integers(size[0] // 4, size[0] // 2 - 2)
+        height = rng.integers(16, size[1] - 8)
         x = half * size[0] // 2 + rng.integers(1, size[0] // 2 - width)
         y = rng.integers(0, size[1] - height)
         boxes.append((name, tuple(map(int, (x, y, x + width, y + height)))))
@@ -124,7 +125,7 @@ def easy_dataset(folder, counts, names=tuple(COLOURS)):
 
 
 def coco_document(images, annotations, categories):
-    """From (id, file, size), (image id, category id, xywh, crowd) and {id: name}."""
+    """Build a COCO document from (id, file, size), (image id, category id, xywh, crowd) and {id: name}."""
     return {
         "images": [{"id": i, "file_name": f, "width": w, "height": h} for i, f, (w, h) in images],
         "annotations": [
@@ -147,7 +148,7 @@ def ingest(source, folder):
 
 
 def small_spec(classes=2, name="yolov7-tiny", resolution=64, **changes):
-    """Its anchors suit boxes that fill much of the input."""
+    """Return a small model's spec, whose anchors suit boxes that fill much of the input."""
     family = PUBLISHED[name]
     stretch = 4 if family.resolution == 640 else 1
     design = ArchConfig(name=name, width=0.125, resolution=resolution)
@@ -183,7 +184,8 @@ def random_targets(seed, size, batch=3, count=9, classes=3):
         2 * (0.45 * size) ** torch.rand(batch, count, 1) * (1 + torch.rand(batch, count, 2)) / 2
     )
     corner = torch.rand(batch, count, 2) * (size - extent)
-    boxes, labels = torch.cat([corner, corner + extent], -1), torch.randint(classes, (batch, count))
+    boxes = torch.cat([corner, corner + extent], -1)
+    labels = torch.randint(classes, (batch, count))
     boxes[:, 1], labels[:, 1] = boxes[:, 0], labels[:, 0]
     return Targets(boxes, labels, torch.rand(batch, count) < 0.85, torch.zeros(batch, 1, 4))
 
@@ -217,7 +219,8 @@ def stopped_at(step, job):
                 raise InterruptedError
             return side(sampler, index)
 
-        save, side = CheckpointStore.put, type(job.sampler).side
+        save = CheckpointStore.put
+        side = type(job.sampler).side
         with (
             mock.patch.object(CheckpointStore, "put", put),
             mock.patch.object(type(job.sampler), "side", sides),
@@ -231,15 +234,18 @@ def stopped_at(step, job):
 
 @torch.no_grad()
 def used_network(spec):
-    """As if trained: fresh statistics and implicit vectors would hide mistakes in folding."""
+    """Return a network as if trained, since fresh statistics would hide mistakes in fusing."""
     torch.manual_seed(0)
     network = Network(spec)
     for module in network.modules():
         if isinstance(module, nn.BatchNorm2d):
-            module.weight.uniform_(1.0, 2.0), module.running_var.uniform_(0.5, 1.0)
-            module.bias.normal_(0, 0.2), module.running_mean.normal_(0, 0.2)
+            module.weight.uniform_(1.0, 2.0)
+            module.running_var.uniform_(0.5, 1.0)
+            module.bias.normal_(0, 0.2)
+            module.running_mean.normal_(0, 0.2)
         elif isinstance(module, Implicit):
-            module.shift.normal_(0, 0.5), module.scale.uniform_(0.5, 1.5)
+            module.shift.normal_(0, 0.5)
+            module.scale.uniform_(0.5, 1.5)
     return network.eval()
 
 
@@ -270,13 +276,14 @@ def unusable_gpu():
         patch.setenv("CUDA_VISIBLE_DEVICES", "99")
         patch.setattr(torch.cuda, "device_count", lambda: 1)
         patch.setattr(torch.cuda, "is_available", lambda: True)
-        find_gpus.cache_clear(), console.warn_once.cache_clear()
+        find_gpus.cache_clear()
+        console.warn_once.cache_clear()
         yield
     find_gpus.cache_clear()
 
 
 def rewrite_keeping_size_and_mtime(path, content):
-    """As `unzip -o` does, with an archive of fixed timestamps."""
+    """Rewrite a file as `unzip -o` does, with an archive of fixed timestamps."""
     before = path.stat()
     assert len(content) == before.st_size and content != path.read_bytes()
     path.write_bytes(content)
@@ -284,19 +291,19 @@ def rewrite_keeping_size_and_mtime(path, content):
 
 
 def manual_block(page, words):
-    """The first block of code on that page that holds these words."""
+    """Return the first block of code on that page that holds these words."""
     blocks = re.findall(r"(?ms)^```\w+\n(.*?)^```", (REPOSITORY / page).read_text())
     return next(block for block in blocks if words in block)
 
 
 def repro(project, *arguments, prefix=()):
-    """The stages that ran, other than the fingerprint."""
+    """Run `dvc repro`, and return the stages that ran, other than the fingerprint."""
     output = run(*prefix, "dvc", "repro", *arguments, cwd=project).stdout
     return set(re.findall(r"Running stage '(\w+)'", output)) - {"fingerprint"}
 
 
 def stale(project):
-    """The stages whose own dependencies have changed."""
+    """Return the stages whose own dependencies have changed."""
     return set(json.loads(run("dvc", "status", "--json", cwd=project).stdout)) - {"fingerprint"}
 
 

@@ -39,12 +39,13 @@ from support import (
 from yoloforge import Detector
 from yoloforge.errors import ModelError
 from yoloforge.evaluation.coco_scores import score
+from yoloforge.export import deployment
 from yoloforge.export.int8 import quantised
 from yoloforge.integrations.fiftyone.database import fiftyone_has_mongod, find_mongod
 from yoloforge.project.paths import Project
+from yoloforge.project.pipeline import stages_of
 from yoloforge.project.scaffold import params_with
 from yoloforge.stages import evaluate, export
-from yoloforge.stages.fingerprint import STAGES
 from yoloforge.utils.gpus import Gpu, Gpus
 from yoloforge.utils.servers import free_port
 
@@ -70,7 +71,7 @@ def new_photos(folder):
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    """Its run is killed three times, and its twin's never."""
+    """A project whose run is killed three times. Its twin's never is."""
     folder = tmp_path_factory.mktemp("first") / "project"
     yoloforge("init", folder, "--data", new_photos(folder), *OPTIONS)
     saved = folder / ".yoloforge/cache/checkpoints"
@@ -82,21 +83,23 @@ def project(tmp_path_factory):
 
     run = Repro(folder)
     run.wait_until(lambda: "anchors" in run.stages)
-    run.strike("ctrl-c"), run.end()
+    run.strike("ctrl-c")
+    run.end()
     run = Repro(folder)
     run.wait_until(lambda: "train" in run.stages)
     strike_after_a_save("worker")
     run.wait_until(lambda: "going on from the last checkpoint" in run.output)
     strike_after_a_save("dvc")
     assert run.end() != 0
-    (run := Repro(folder)).finish()
+    run = Repro(folder)
+    run.finish()
     assert "Resuming after step" in run.output
     return folder
 
 
 @pytest.fixture
 def copy(project, tmp_path):
-    """For tests that change the project."""
+    """A copy, for tests that change the project."""
     without_runs = shutil.ignore_patterns("mlflow.db")
     return shutil.copytree(project, tmp_path / "project", symlinks=True, ignore=without_runs)
 
@@ -104,12 +107,14 @@ def copy(project, tmp_path):
 @pytest.fixture(scope="module")
 def twin(tmp_path_factory):
     """The same project by the README's commands, with its network calls traced by strace."""
-    (checkout := (home := tmp_path_factory.mktemp("another place")) / "checkout").mkdir()
+    home = tmp_path_factory.mktemp("another place")
+    checkout = home / "checkout"
+    checkout.mkdir()
     data = shlex.join([str(new_photos(home / "my-detector")), *OPTIONS])
     script = manual_block("README.md", "--data").replace("path/to/dataset", data)
     calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
     trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s", "0", "-e", calls, "-o", home / "trace"]
-    run(*trace * bool(shutil.which("strace")), "sh", "-ec", script, cwd=checkout)
+    run(*(trace if shutil.which("strace") else []), "sh", "-ec", script, cwd=checkout)
     return home / "my-detector"
 
 
@@ -123,11 +128,9 @@ def test_make_run_brings_a_checkout_up_to_date(copy):
     assert (copy / "reports/report.html").exists()
 
 
-def test_case_31_int8_keeps_its_scores_and_the_report_has_every_export(project):
-    exports, page = (
-        load(project / "build/export/scores.json")["models"],
-        project / "reports/report.html",
-    )
+def test_int8_keeps_its_scores_and_the_report_has_every_export(project):
+    exports = load(project / "build/export/scores.json")["models"]
+    page = project / "reports/report.html"
     assert list(exports) == list(load(project / "reports/latency.json")["ms"])
     assert list(exports) == ["unfused", "fused", "ONNX", "INT8"]
     assert all(f"<code>{row['file']}</code>" in page.read_text() for row in exports.values())
@@ -135,11 +138,10 @@ def test_case_31_int8_keeps_its_scores_and_the_report_has_every_export(project):
     assert exports["ONNX"]["ap"] == pytest.approx(ap, abs=1e-6)
     assert exports["unfused"]["ap"] == pytest.approx(ap, abs=1e-3)
 
-    file, labels = (
-        project / "build/export/model.int8.onnx",
-        load(project / "build/dataset/val.json"),
-    )
-    detector, ids = Detector.load(file), {c["name"]: c["id"] for c in labels["categories"]}
+    file = project / "build/export/model.int8.onnx"
+    labels = load(project / "build/dataset/val.json")
+    detector = Detector.load(file)
+    ids = {c["name"]: c["id"] for c in labels["categories"]}
     found = [
         row
         for image in labels["images"]
@@ -162,7 +164,8 @@ def test_int8_that_loses_too_much_fails_the_stage(copy, monkeypatch):
     def too_dark(graph, batches):
         return quantised(graph, (batch / 100 for batch in batches))
 
-    monkeypatch.chdir(copy), monkeypatch.setattr("yoloforge.export.int8.quantised", too_dark)
+    monkeypatch.chdir(copy)
+    monkeypatch.setattr("yoloforge.export.int8.quantised", too_dark)
     shutil.rmtree("build/export")
     with pytest.raises(ModelError, match=r"INT8 loses 0\.\d+ of val AP .* export\.int8_max_loss"):
         export.run(Project())
@@ -178,21 +181,22 @@ def test_with_a_gpu_the_cpu_scores_few_images_and_the_scores_are_the_same(
     for stage in (export, evaluate):
         monkeypatch.setattr(stage, "find_gpus", lambda: Gpus(usable=(Gpu(0, "", 0, False),)))
     monkeypatch.setattr(
-        export, "shaped_graph", lambda *_: onnx.load(project / "build/export/model.onnx")
+        deployment, "shaped_graph", lambda *_: onnx.load(project / "build/export/model.onnx")
     )
-    monkeypatch.setattr(export, "images_for_a_cpu", lambda _: 2)
-    on_cpu, plain = [], Detector.__call__
+    monkeypatch.setattr(deployment, "images_for_a_cpu", lambda _: 2)
+    on_cpu = []
+    plain = Detector.__call__
     monkeypatch.setattr(Detector, "__call__", lambda *own: on_cpu.append(1) or plain(*own))
 
     (copy / "build/export/model.int8.onnx").unlink()
     write(copy / "build/export/model.int8.onnx", "a file of 0.1.0, where there is now a link")
-    spec, models = export.write_exports(Project())
-    assert len({round(own.ap, 3) for _, own in models.values()}) == 1 and list(models)[-1] == "ONNX"
-    assert spec == Detector.load(project / "build/export/model.onnx").spec
-    for name, scored in evaluate.score_export(Project()).items():
-        assert scored.scores == pytest.approx(
-            load(project / "reports/metrics.json")[name], abs=1e-3
-        )
+    export.run(Project())
+    models = load(copy / "build/export/scores.json")["models"]
+    assert len({round(row["ap"], 3) for row in models.values()}) == 1 and list(models)[-1] == "ONNX"
+    assert load(copy / "build/export/card.json") == load(project / "build/export/card.json")
+    evaluate.run(Project())
+    for name, scores in load(project / "reports/metrics.json").items():
+        assert load(copy / "reports/metrics.json")[name] == pytest.approx(scores, abs=1e-3)
     assert len(on_cpu) == 2 and not (copy / "build/export/model.int8.onnx").exists()
 
 
@@ -203,10 +207,8 @@ def test_a_registered_model_has_its_lineage_and_gives_the_boxes_of_predict(proje
     assert "for itself" in yoloforge("register", "cells@latest", cwd=project, ok=False).stderr
     client = runs_of(project)[0]
     version = client.get_model_version_by_alias("cells", "production")
-    logged, source = (
-        client.get_logged_model(version.source[8:]),
-        client.get_run(version.run_id).data,
-    )
+    logged = client.get_logged_model(version.source[8:])
+    source = client.get_run(version.run_id).data
     assert logged.params.items() > {**source.params, "export.nms": "True"}.items()
     for tag in ("dataset_hash", "mlflow.source.git.commit"):
         assert version.tags[tag] == logged.tags[tag] == source.tags[tag]
@@ -231,10 +233,8 @@ print(json.dumps(result))
 
 
 def test_the_winner_is_trained_exported_and_scored(project):
-    best, spec = (
-        load(project / "build/search/best.json"),
-        Detector.load(project / "build/export/model.onnx").spec,
-    )
+    best = load(project / "build/search/best.json")
+    spec = Detector.load(project / "build/export/model.onnx").spec
     assert (spec.depth, spec.width, spec.resolution) == (
         best["depth"],
         best["width"],
@@ -275,7 +275,8 @@ def test_every_box_has_a_verdict_and_class_names_stay_text(project):
 
 
 def test_the_predictor_finds_what_the_report_counts(project):
-    errors, model = load(project / "reports/errors.json"), project / "build/export/model.onnx"
+    errors = load(project / "reports/errors.json")
+    model = project / "build/export/model.onnx"
     output = yoloforge("predict", model, project / "photos/images/val", "--json").stdout
     val = errors["splits"]["val"]
     assert (
@@ -319,7 +320,8 @@ def test_folds_detect_in_every_training_image_and_retrain_nothing_else(copy):
     write(copy / "params.yaml", params_with({"inspect.folds": 2}, copy / "params.yaml")[0])
     write(copy / "build/export/model.engine", "which is no change to the export")
     assert repro(copy) == {"folds", "inspect"}
-    labels, found = load(copy / "build/dataset/train.json"), load(copy / "build/folds/train.json")
+    labels = load(copy / "build/dataset/train.json")
+    found = load(copy / "build/folds/train.json")
     assert len({entry["image_id"] for entry in found}) == 24
     assert score(labels, found).scores["ap50"] > 0.2
     assert load(copy / "reports/errors.json")["checked"] == ["train", "val"]
@@ -344,7 +346,7 @@ def test_mlflow_has_one_run_with_the_trials_under_it(project):
         == run("git", "rev-parse", "HEAD", cwd=project).stdout.strip()
     )
     assert parent.data.metrics["test/ap"] == load(project / "reports/metrics.json")["test"]["ap"]
-    assert 0 < parent.data.metrics["speed/waiting_share"] < 1  # case 20
+    assert 0 < parent.data.metrics["speed/waiting_share"] < 1
     assert "test/class_ap/_1_1 _parked_" in parent.data.metrics
     assert sorted(m.step for m in client.get_metric_history(parent.info.run_id, "val_ap")) == list(
         range(5, 71, 5)
@@ -354,7 +356,7 @@ def test_mlflow_has_one_run_with_the_trials_under_it(project):
     }
 
 
-def test_cases_17_and_25_another_folder_and_no_kills_give_the_same_bytes(project, twin):
+def test_another_folder_and_no_kills_give_the_same_bytes(project, twin):
     assert len(list(project.glob("build/**/*.*"))) > 30 and differences(project, twin) == []
 
 
@@ -379,8 +381,10 @@ def test_dvc_shows_metrics_and_plots(copy):
 def test_a_clone_without_the_source_pulls_all_that_it_needs(copy, tmp_path):
     run("dvc", "remote", "add", "--default", "shared", tmp_path / "remote", cwd=copy)
     run("git", "rm", "-rq", "--cached", "--ignore-unmatch", "photos", cwd=copy)
-    run("git", "add", ".", ":!photos", cwd=copy), run("git", "commit", "-m", "A result", cwd=copy)
-    run("dvc", "push", cwd=copy), run("git", "clone", copy, clone := tmp_path / "clone")
+    run("git", "add", ".", ":!photos", cwd=copy)
+    run("git", "commit", "-m", "A result", cwd=copy)
+    run("dvc", "push", cwd=copy)
+    run("git", "clone", copy, clone := tmp_path / "clone")
     run("dvc", "pull", cwd=clone)
     elsewhere = {"cluster": {"address": "127.0.0.1:1", "storage": str(tmp_path / "storage")}}
     write(clone / "params.yaml", params_with(elsewhere, clone / "params.yaml")[0])
@@ -396,31 +400,42 @@ def test_a_clone_without_the_source_pulls_all_that_it_needs(copy, tmp_path):
     assert "Training yolov7" in said.stdout and "nothing answers at 127.0.0.1:1" in said.stderr
 
 
-def test_case_5_a_label_edit_reruns_everything_and_a_touch_nothing(copy):
+def test_a_label_edit_reruns_everything_and_a_touch_nothing(copy):
     label = copy / "photos/labels/train/train0.txt"
     label.touch()
     assert repro(copy) == set()
     text = label.read_text()
     rewrite_keeping_size_and_mtime(label, (str(1 - int(text[0])) + text[1:]).encode())
     assert repro(copy, "ingest") == {"ingest"}
-    assert stale(copy) == set(STAGES) - {"start", "ingest"}
+    assert stale(copy) == stages_of(Project(copy)).keys() - {"fingerprint", "start", "ingest"}
 
 
-@pytest.mark.parametrize("change", ["loss", "library", "nothing but the version"])
-def test_case_26_code_changes_are_seen_and_false_ones_are_not(copy, tmp_path, change):
+@pytest.mark.parametrize(
+    ("change", "stages"),
+    [
+        ("code", {"search", "train", "folds"}),
+        ("library", {"anchors", "search", "inspect"}),
+        ("nothing that counts", set()),
+    ],
+)
+def test_code_changes_are_seen_and_false_ones_are_not(copy, tmp_path, change, stages):
     package = shutil.copytree(REPOSITORY / "src/yoloforge", tmp_path / "site/yoloforge")
-    env = {"PYTHONPATH": str(package.parent)}
-    if change == "loss":
-        loss = package / "training/losses/yolov7.py"
-        loss.write_text(loss.read_text().replace("(4, 1, 0.4)", "(4, 1, 0.5)"))
+    augment = package / "training/loader/augment.py"
+
+    def upgrade(name):
+        write(package.parent / f"{name}-99.dist-info/METADATA", f"Name: {name}\nVersion: 99\n")
+
+    if change == "code":
+        write(augment, augment.read_text().replace("= 0.4", "= 0.5"))
     elif change == "library":
-        write(package.parent / "hotcoco-99.dist-info/METADATA", "Name: hotcoco\nVersion: 99\n")
+        upgrade("matplotlib")
     else:
+        upgrade("psutil")
+        write(augment, augment.read_text().replace('."""', ', edited."""'))
         write(package / "release.py", '__version__ = "9.0"')
         run(sys.executable, "-m", "compileall", "-q", package, copy / "pipeline")
-    run("dvc", "repro", "fingerprint", cwd=copy, env=env)
-    training = {"search", "train", "folds"}
-    assert stale(copy) == (set() if "nothing" in change else training)
+    run("dvc", "repro", "fingerprint", cwd=copy, env={"PYTHONPATH": str(package.parent)})
+    assert stale(copy) == stages
 
 
 def test_adopting_the_winner_keeps_its_weights_and_its_run_without_training(copy):
@@ -433,7 +448,8 @@ def test_adopting_the_winner_keeps_its_weights_and_its_run_without_training(copy
 
 def test_a_queued_sweep_reuses_stages_and_lands_in_mlflow_by_name(copy):
     run("dvc", "add", "photos", cwd=copy)
-    run("git", "add", "--all", cwd=copy), run("git", "commit", "-m", "A result", cwd=copy)
+    run("git", "add", "--all", cwd=copy)
+    run("git", "commit", "-m", "A result", cwd=copy)
     settings = (
         "train.epochs=3",
         "train.workers=1",
@@ -448,9 +464,10 @@ def test_a_queued_sweep_reuses_stages_and_lands_in_mlflow_by_name(copy):
         {"fingerprint", "train", "export", "folds", "inspect"},
         {"fingerprint", "inspect"},
     ]
-    assert "9 steps are too few" in logs[0]  # case 14
+    assert "9 steps are too few" in logs[0]
     by_name = {r.info.run_name: r for r in runs_of(copy)[1]}
-    first, second = by_name["short-1"], by_name["short-2"]
+    first = by_name["short-1"]
+    second = by_name["short-2"]
     assert [r.data.params["inspect.confidence"] for r in (first, second)] == ["0.3", "0.5"]
     assert first.data.params["train.epochs"] == "3" and "test/ap" in second.data.metrics
     assert second.data.tags["same_training_as"] == first.info.run_id
@@ -466,8 +483,9 @@ def test_a_users_files_survive_a_checkout_of_what_dvc_does_not_have(copy):
 
 @contextmanager
 def served(command, project, tmp_path):
-    """Yields the URL and the server's processes, and checks that Ctrl-C ends them all."""
-    port, log = free_port(), tmp_path / "output"
+    """Yield the URL and the server's processes, and check that Ctrl-C ends them all."""
+    port = free_port()
+    log = tmp_path / "output"
     env = ENVIRONMENT | {"BROWSER": "true", "HOME": str(tmp_path)}
     with log.open("w") as output:
         arguments = ["yoloforge", command, "--port", str(port)]
@@ -506,12 +524,14 @@ def page():
     flags.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page()
-        page.set_default_timeout(120_000), expect.set_options(timeout=120_000)
+        page.set_default_timeout(120_000)
+        expect.set_options(timeout=120_000)
         yield page
 
 
 def test_the_report_asks_for_nothing_and_runs_nothing(project, page):
-    requests, url = [], (project / "reports/report.html").as_uri()
+    requests = []
+    url = (project / "reports/report.html").as_uri()
     page.on("request", lambda request: requests.append(request.url))
     page.goto(url)
     assert [asked for asked in requests if not asked.startswith("data:")] == [url]

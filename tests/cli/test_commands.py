@@ -30,7 +30,8 @@ def test_a_mistake_is_one_line_on_stderr_with_no_traceback(tmp_path):
 def test_score_gives_the_twelve_numbers():
     folder = shared("oracles/coco_scoring")
     scores = json_of("score", folder / "labels.json", folder / "detections.json")
-    errors, intervals = scores.pop("errors"), scores.pop("intervals")
+    errors = scores.pop("errors")
+    intervals = scores.pop("intervals")
     assert errors["missed"]["count"] == 97 and intervals["ap"][0] < 0.5 < intervals["ap"][1]
     assert scores == {
         "ap": 0.504581,
@@ -50,10 +51,8 @@ def test_score_gives_the_twelve_numbers():
 
 def test_score_says_what_does_not_fit(tmp_path):
     document = coco_document([(1, "a.jpg", (9, 9))], [(1, 1, (0, 0, 5, 5), 0)], {1: "cat"})
-    labels, result = (
-        write(tmp_path / "labels.json", document),
-        {"image_id": 1, "category_id": 1, "bbox": [0, 0, 5, 5]},
-    )
+    labels = write(tmp_path / "labels.json", document)
+    result = {"image_id": 1, "category_id": 1, "bbox": [0, 0, 5, 5]}
     assert "0.score: Field required" in failure(
         "score", labels, write(tmp_path / "r.json", [result])
     )
@@ -75,10 +74,8 @@ def test_summary_gives_a_models_size_and_cost():
     }
     aux = json_of("summary", "yolov7-tiny", "--classes", 80, "--set", "model.aux=true")
     assert aux["parameters"] > published["parameters"] and aux["gflops"] == published["gflops"]
-    w6, v2 = (
-        json_of("summary", "yolov7-w6", "--classes", 80),
-        json_of("summary", "yolov2", "--classes", 20),
-    )
+    w6 = json_of("summary", "yolov7-w6", "--classes", 80)
+    v2 = json_of("summary", "yolov2", "--classes", 20)
     assert (w6["parameters"], round(w6["gflops"], 2)) == (82_312_436, 359.72)  # aux heads, 1280 px
     assert (v2["parameters"], round(v2["gflops"], 2)) == (50_655_389, 29.36)
     assert "did you mean model.width" in failure(
@@ -116,8 +113,10 @@ def test_check_writes_nothing_into_the_dataset(tmp_path):
 
 def test_check_replaces_its_own_labels_unless_they_were_edited(tmp_path):
     source = easy_dataset(tmp_path / "source", {"train": 3, "val": 2, "test": 1})
-    command, file = ("check", source, "--coco", tmp_path / "out"), tmp_path / "out/test.json"
-    yoloforge(*command), yoloforge(*command, "--set", "data.classes={red: crimson}")
+    command = ("check", source, "--coco", tmp_path / "out")
+    file = tmp_path / "out/test.json"
+    yoloforge(*command)
+    yoloforge(*command, "--set", "data.classes={red: crimson}")
     for edited in (file.read_text().replace("crimson", "scarlet"), "mine"):
         write(file, edited)
         assert "not as yoloforge wrote it" in failure(*command)

@@ -54,7 +54,8 @@ def test_code_reruns_only_the_stages_that_run_it(name, stages):
 def dataset(folder, way):
     """Make a dataset, and return its settings, a label file, and an image."""
     source = easy_dataset(folder / "source", {"train": 2})
-    images, label = source / "images", source / "labels/train/train0.txt"
+    images = source / "images"
+    label = source / "labels/train/train0.txt"
     settings = {"source": source}
     if way == "label file":
         settings["source"] = write(source / "data.yaml", "names: [red, green]")

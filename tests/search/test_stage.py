@@ -37,7 +37,8 @@ def checkpoints(project):
 def timed(tmp_path_factory):
     """A project in which nothing fitted, with what it said and the latencies that it measured."""
     folder = tmp_path_factory.mktemp("search")
-    data, project = easy_dataset(folder / "data", {"train": 16, "val": 6, "test": 2}), folder / "p"
+    data = easy_dataset(folder / "data", {"train": 16, "val": 6, "test": 2})
+    project = folder / "p"
     yoloforge("init", project, "--data", data, *(f"--set={s}" for s in SETTINGS))
     said = run("dvc", "repro", "search", cwd=project, ok=False).stderr
     (latencies,) = load(project / "latencies.json")["ms"].values()
@@ -66,14 +67,14 @@ def searched(timed):
     return project, kept
 
 
-def test_case_22_if_nothing_fits_the_quickest_shape_is_priced(timed):
+def test_if_nothing_fits_the_quickest_shape_is_priced(timed):
     _, said, latencies = timed
     assert len(latencies) == 4 and 0 < latencies[0] < latencies[-1]
     assert "no shape fits search.max_latency_ms" in said and f"takes {latencies[0]:g} ms" in said
     assert "Traceback" not in said
 
 
-def test_cases_22_and_24_six_trials_fit_the_budget_and_some_stop_early(timed, searched):
+def test_six_trials_fit_the_budget_and_some_stop_early(timed, searched):
     rows = list(csv.DictReader((searched[0] / "reports/search.csv").read_text().splitlines()))
     assert sorted(float(row["latency_ms"]) for row in rows) == sorted(2 * timed[2][:3])
     fates = sorted((row["status"], row["epochs"]) for row in rows)
@@ -83,11 +84,12 @@ def test_cases_22_and_24_six_trials_fit_the_budget_and_some_stop_early(timed, se
     assert {key: str(value) for key, value in best.items()} == winner
 
 
-def test_case_23_each_checkpoint_holds_its_own_trials_network(searched):
+def test_each_checkpoint_holds_its_own_trials_network(searched):
     def size(tensors):
         return sum(tensor.numel() for tensor in tensors.values())
 
-    trials, project = load(searched[0] / "build/search/summary.json")["trials"], searched[0]
+    trials = load(searched[0] / "build/search/summary.json")["trials"]
+    project = searched[0]
     wanted = [
         (
             size(Network(small_spec(depth=t["depth"], width=t["width"])).state_dict()),
@@ -120,7 +122,8 @@ def test_any_trial_can_be_adopted_and_a_label_fix_then_searches_no_more(searched
     trials = load(project / "build/search/summary.json")["trials"]
     stopped = next(trial for trial in trials if trial["status"] == "stopped")
     assert "was stopped" in yoloforge("adopt", stopped["trial"], cwd=project).stderr
-    params, names = load_params(project / "params.yaml"), ("depth", "width", "resolution")
+    params = load_params(project / "params.yaml")
+    names = ("depth", "width", "resolution")
     assert [getattr(params.model, name) for name in names] == [stopped[name] for name in names]
     assert "# or gpu" in (project / "params.yaml").read_text()
 

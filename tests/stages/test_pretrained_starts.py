@@ -51,7 +51,8 @@ def no_network(tmp_path):
 
 
 def test_an_official_checkpoint_is_fine_tuned(tmp_path):
-    data, project = shared("datasets/bccd"), tmp_path / "project"
+    data = shared("datasets/bccd")
+    project = tmp_path / "project"
     shutil.copyfile(shared("oracles/official_checkpoint/bccd-tiny.pt"), tmp_path / "best.pt")
     refused = init(
         project, data, "model.weights=best.pt", "model.width=0.5", cwd=tmp_path, ok=False
@@ -106,7 +107,8 @@ def changed_checkpoint(path):
 @pytest.mark.parametrize("name", [BACKBONE, RESNET])
 def test_a_backbone_gives_timms_features(name):
     weights = require(downloaded(name), f"{name} from huggingface.co")
-    ours, theirs = TimmBackbone(name).eval(), timm.create_model(name, pretrained=True).eval()
+    ours = TimmBackbone(name).eval()
+    theirs = timm.create_model(name, pretrained=True).eval()
     ours.load_state_dict({k.removeprefix("backbone."): v for k, v in weights.tensors.items()})
     images = torch.rand(1, 3, 64, 96)
     normalise = Normalize(theirs.pretrained_cfg["mean"], theirs.pretrained_cfg["std"])

@@ -90,7 +90,8 @@ def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(easy, tmp_path, monk
 def test_it_saves_every_30_seconds_or_as_often_as_costs_a_twentieth(
     easy, tmp_path, monkeypatch, cost_s, steps
 ):
-    clock, saved = [0], []
+    clock = [0]
+    saved = []
 
     def tick(seconds):
         clock[0] += seconds
@@ -106,20 +107,26 @@ def test_it_saves_every_30_seconds_or_as_often_as_costs_a_twentieth(
 
 def test_two_runs_of_one_job_and_one_of_other_images_do_not_disturb_each_other(easy, tmp_path):
     source = easy_dataset(tmp_path / "source", {"train": 9, "val": 2, "test": 1})
-    dataset, cache = shutil.copytree(easy, tmp_path / "dataset"), tmp_path / "cache"
+    dataset = shutil.copytree(easy, tmp_path / "dataset")
+    cache = tmp_path / "cache"
     job = replace(make_job(dataset, cache, epochs=10), checkpoint_seconds=0)
-    first, second = train(job, CPU), train(job, CPU)
-    next(first), list(islice(second, 9))
+    first = train(job, CPU)
+    second = train(job, CPU)
+    next(first)
+    list(islice(second, 9))
     shutil.rmtree(dataset / "train")
     result(make_job(ingest(source, tmp_path / "other"), cache, epochs=1))
-    list(second), job.checkpoints.keep_only_result(), list(first)
+    list(second)
+    job.checkpoints.keep_only_result()
+    list(first)
     alone = result(make_job(easy, tmp_path / "alone", epochs=10))
     assert job.checkpoints.latest().history == alone.history
 
 
 def poison(monkeypatch, is_bad):
     """Makes the images of some steps NaN."""
-    learn, steps = Step._learn, iter(range(10**6))
+    learn = Step._learn
+    steps = iter(range(10**6))
     monkeypatch.setattr(
         Step,
         "_learn",

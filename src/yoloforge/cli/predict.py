@@ -1,7 +1,6 @@
 """The `predict` command."""
 
 import sys
-import tempfile
 from collections import Counter
 from contextlib import ExitStack, closing
 from functools import partial
@@ -77,21 +76,6 @@ def predict(
         raise DatasetError(
             f"{tally.files_unread:,} of {files:,} files could not be read; see above"
         )
-
-
-def load(model: str, resolution: int | None = None) -> Detector:
-    """Load a detector from a file, or by a `models:/` address from the MLflow registry."""
-    if not model.startswith("models:/"):
-        return Detector.load(model, resolution)
-    from yoloforge.integrations.mlflow.registry import fetch  # MLflow takes seconds to load
-    from yoloforge.integrations.mlflow.store import registry_uri
-
-    if resolution:
-        raise YoloforgeError(
-            "another resolution needs a .safetensors file, and the registry holds ONNX"
-        )
-    with tempfile.TemporaryDirectory() as scratch:
-        return Detector.load(fetch(registry_uri(), model, Path(scratch)))
 
 
 def _show(tally: _Tally, out: Path | None, labels: LabelFormat | None) -> None:

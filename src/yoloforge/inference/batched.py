@@ -136,10 +136,3 @@ def _read_ahead(
                 yield reads.popleft().result()
         while reads:
             yield reads.popleft().result()
-
-
-def coco_results(*arguments):  # type: ignore[no-untyped-def]
-    """Call `split_results.results_in`, which has taken this function's place."""
-    from importlib import import_module
-
-    return import_module("yoloforge.inference.split_results").results_in(*arguments)

@@ -83,7 +83,8 @@ def test_a_moved_project_keeps_its_files_with_it(tmp_path, monkeypatch):
         with recorded(project) as run:
             run.log_files(project.params_file)
 
-    old, new = tmp_path / "old/project", tmp_path / "project"
+    old = tmp_path / "old/project"
+    new = tmp_path / "project"
     log_in(write(old / "params.yaml", "seed: 0").parent)
     log_in(old.rename(new))
     assert not old.exists() and len(list(new.glob("mlartifacts/**/params.yaml"))) == 2
@@ -99,7 +100,8 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """The port of a real MLflow server."""
-    folder, port = tmp_path_factory.mktemp("server"), free_port()
+    folder = tmp_path_factory.mktemp("server")
+    port = free_port()
     stores = (
         f"--backend-store-uri=sqlite:///{folder}/server.db",
         f"--artifacts-destination={folder}",
@@ -146,13 +148,15 @@ def proxy_to(port, answers):
     class Proxy(BaseHTTPRequestHandler):
         def answer(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            request, content = self.path + body.decode(), b"<html>no</html>"
+            request = self.path + body.decode()
+            content = b"<html>no</html>"
             if not (status := next((answers[key] for key in answers if key in request), None)):
                 with closing(HTTPConnection("127.0.0.1", port)) as server:
                     server.request(
                         self.command, self.path, body, {"Content-Type": "application/json"}
                     )
-                    status, content = (reply := server.getresponse()).status, reply.read()
+                    status = (reply := server.getresponse()).status
+                    content = reply.read()
             self.send_response(status)
             self.end_headers()
             self.wfile.write(content)
