@@ -7,11 +7,11 @@ from support import HEADS, PAIRINGS, pad, random_targets, shared, small_spec, te
 
 from yoloforge.config.schema import LossParams
 from yoloforge.models.assigners.anchor_based import candidates_for
-from yoloforge.models.decoders import Yolov7Decoder, build_decoder
+from yoloforge.models.families.yolov7 import Yolov7Decoder
+from yoloforge.models.heads import Logits
 from yoloforge.models.losses.base import Gains
-from yoloforge.models.losses.choice import loss_for
 from yoloforge.models.losses.yolov7 import Yolov7Loss
-from yoloforge.models.network import Logits, Network
+from yoloforge.models.network import Network, build_decoder, build_loss
 from yoloforge.structures.boxes import complete_iou, iou
 
 
@@ -63,7 +63,8 @@ class Case:
         return sorted(found)
 
     def check(self, name, loss, logits, targets):
-        expected, terms = self.data[name], terms_of(loss, logits, targets)
+        expected = self.data[name]
+        terms = terms_of(loss, logits, targets)
         wanted = [expected[key] for key in ("box", "obj", "cls")]
         assert terms.tolist() == pytest.approx(wanted, **self.tolerance)
         (terms.sum() * self.data["batch"]).backward()
@@ -92,13 +93,15 @@ def test_candidates_match_the_reference(case):
 
 
 def test_simota_matches_the_reference(case):
-    loss, logits = case.loss("simota-shared"), Logits(case.logits("lead"), None)
+    loss = case.loss("simota-shared")
+    logits = Logits(case.logits("lead"), None)
     assert case.rows(loss.assign(logits, case.targets).lead) == case.data["ota"]["positives"]
     case.check("ota", loss, logits, case.targets)
 
 
 def test_coarse_to_fine_matches_the_reference(case):
-    loss, logits = case.loss("simota-shared"), Logits(case.logits("lead"), case.logits("aux"))
+    loss = case.loss("simota-shared")
+    logits = Logits(case.logits("lead"), case.logits("aux"))
     assignment = loss.assign(logits, case.targets)
     assert case.rows(assignment.lead) == case.data["aux_ota"]["lead_positives"]
     assert case.rows(assignment.aux) == case.data["aux_ota"]["aux_positives"]
@@ -116,13 +119,14 @@ def test_static_loss_matches_the_reference(index):
     case.check("static", case.loss("static"), Logits(case.logits("lead"), None), case.targets)
 
 
-def test_complete_iou():
-    a, b = torch.tensor([3.0, 4, 7, 6]), torch.tensor([4.5, 3.5, 7.5, 7.5])
+def test_complete_iou_matches_a_worked_example():
+    a = torch.tensor([3.0, 4, 7, 6])
+    b = torch.tensor([4.5, 3.5, 7.5, 7.5])
     assert complete_iou(a, b).item() == pytest.approx(0.2887807, abs=1e-6)
 
 
 def pairs_of(matches):
-    """For each image, {slot: position in the matches}."""
+    """Return for each image a map from each positive slot to its position in the matches."""
     return [
         {slots[pair].item(): pair for pair in positive.nonzero().flatten().tolist()}
         for slots, positive in zip(matches.slots, matches.positive, strict=True)
@@ -130,20 +134,24 @@ def pairs_of(matches):
 
 
 def test_the_default_loss_agrees_with_a_plain_loop():
-    loss = loss_for(small_spec(3), LossParams(box=2, objectness=3, classes=5))
-    targets, logits = random_targets(0, (64, 64)), torch.randn(3, len(loss.decoder.level), 8)
-    matches, sums, positives = loss.assign(Logits(logits, None), targets).lead, torch.zeros(3), 0
+    loss = build_loss(small_spec(3), LossParams(box=2, objectness=3, classes=5))
+    targets = random_targets(0, (64, 64))
+    logits = torch.randn(3, len(loss.decoder.level), 8)
+    matches = loss.assign(Logits(logits, None), targets).lead
+    sums = torch.zeros(3)
+    positives = 0
 
     def entropy(logit, wanted):
         return -(wanted * logit.sigmoid().log() + (1 - wanted) * (-logit).sigmoid().log()).sum()
 
-    for image, owned in enumerate(pairs_of(matches)):
+    for image, pair_of in enumerate(pairs_of(matches)):
         for slot, (raw, box) in enumerate(
             zip(logits[image], loss.decoder.boxes(logits[image]), strict=True)
         ):
             quality = 0
-            if slot in owned:
-                index, positives = matches.boxes[image, owned[slot]], positives + 1
+            if slot in pair_of:
+                index = matches.boxes[image, pair_of[slot]]
+                positives += 1
                 quality = complete_iou(box, targets.boxes[image, index])
                 sums[0] += 2 * (1 - quality)
                 sums[2] += 5 * entropy(raw[5:], torch.eye(3)[targets.classes[image, index]])
@@ -155,34 +163,44 @@ def test_the_default_loss_agrees_with_a_plain_loop():
 @pytest.mark.parametrize("warming_up", [0.0, 1.0])
 @pytest.mark.parametrize("seed", range(2))
 def test_the_region_loss_has_the_gradients_that_darknet_writes(seed, warming_up):
-    spec, targets = small_spec(3, "yolov2", 128), random_targets(seed, (128, 128))
-    loss, anchors = loss_for(spec, LossParams()), spec.anchors[0]
+    spec = small_spec(3, "yolov2", 128)
+    targets = random_targets(seed, (128, 128))
+    loss = build_loss(spec, LossParams())
+    anchors = spec.anchors[0]
     logits = (0.5 * torch.randn(3, 5 * 16, 8)).requires_grad_()
     terms_of(loss, Logits(logits, None), targets, warming_up).sum().backward()
 
-    matches, spared = loss.assign(Logits(logits, None), targets).lead, 0
-    for image, owned in enumerate(pairs_of(matches)):
+    matches = loss.assign(Logits(logits, None), targets).lead
+    spared = 0
+    for image, pair_of in enumerate(pairs_of(matches)):
         for slot, raw in enumerate(logits[image].detach()):
-            (anchor_w, anchor_h), (row, column) = anchors[slot // 16], divmod(slot % 16, 4)
+            anchor_w, anchor_h = anchors[slot // 16]
+            row, column = divmod(slot % 16, 4)
             sx, sy, _, _, objectness = raw[:5].sigmoid().tolist()
-            x, y, tw, th = 32 * (column + sx), 32 * (row + sy), raw[2].item(), raw[3].item()
+            x, y = 32 * (column + sx), 32 * (row + sy)
+            tw, th = raw[2:4].tolist()
             w, h = min(anchor_w * math.exp(tw), 256), min(anchor_h * math.exp(th), 256)
-            predicted = torch.tensor([x - w / 2, y - h / 2, x + w / 2, y + h / 2])
-            if slot in owned:
-                index = matches.boxes[image, owned[slot]]
-                x1, y1, x2, y2 = (box := targets.boxes[image, index]).tolist()
+            pred_box = torch.tensor([x - w / 2, y - h / 2, x + w / 2, y + h / 2])
+            if slot in pair_of:
+                index = matches.boxes[image, pair_of[slot]]
+                box = targets.boxes[image, index]
+                x1, y1, x2, y2 = box.tolist()
                 scale = 2 - (x2 - x1) * (y2 - y1) / 128**2
-                aim = [(x1 + x2) / 64 - column, (y1 + y2) / 64 - row]
-                aim += [math.log((x2 - x1) / anchor_w), math.log((y2 - y1) / anchor_h)]
-                error = 5 * (objectness - iou(predicted, box).item())
+                target = [(x1 + x2) / 64 - column, (y1 + y2) / 64 - row]
+                target += [math.log((x2 - x1) / anchor_w), math.log((y2 - y1) / anchor_h)]
+                error = 5 * (objectness - iou(pred_box, box).item())
                 classes = raw[5:].softmax(0) - torch.eye(3)[targets.classes[image, index]]
             else:
-                scale, aim, classes = 0.01 * warming_up, [0.5, 0.5, 0, 0], torch.zeros(3)
-                near = (iou(predicted, targets.boxes[image, targets.valid[image]]) > 0.6).any()
-                error, spared = 0 if near else objectness, spared + near
+                scale = 0.01 * warming_up
+                target = [0.5, 0.5, 0, 0]
+                classes = torch.zeros(3)
+                near = (iou(pred_box, targets.boxes[image, targets.valid[image]]) > 0.6).any()
+                error = 0 if near else objectness
+                spared += near
             slopes = sx * (1 - sx), sy * (1 - sy), 1, 1
             wanted = [
-                scale * (v - a) * s for v, a, s in zip((sx, sy, tw, th), aim, slopes, strict=True)
+                scale * (v - a) * s
+                for v, a, s in zip((sx, sy, tw, th), target, slopes, strict=True)
             ]
             wanted += [error * objectness * (1 - objectness), *classes.tolist()]
             assert (3 * logits.grad[image, slot]).tolist() == pytest.approx(wanted, abs=1e-5)
@@ -191,33 +209,38 @@ def test_the_region_loss_has_the_gradients_that_darknet_writes(seed, warming_up)
 
 @pytest.mark.parametrize("assigner", ["task-aligned", "fcos"])
 def test_the_anchor_free_loss_agrees_with_a_plain_loop(assigner):
-    loss = loss_for(small_spec(3, anchor_free=True), LossParams(assigner=assigner))
-    targets, decoder = random_targets(0, (64, 64)), loss.decoder
+    loss = build_loss(small_spec(3, anchor_free=True), LossParams(assigner=assigner))
+    targets = random_targets(0, (64, 64))
+    decoder = loss.decoder
     logits = torch.randn(3, len(decoder.level), 67)
     logits[..., :64] -= 0.5 * torch.arange(16).tile(4)
-    matches, box, classes, total = loss.assign(Logits(logits, None), targets).lead, 0, 0, 0
-    for image, owned in enumerate(pairs_of(matches)):
-        for slot, (column, row, stride) in enumerate(torch.cat(decoder.places()[:2], 1).tolist()):
-            raw, wanted = logits[image, slot], torch.zeros(3)
-            if slot in owned:
-                index, x, y = matches.boxes[image, owned[slot]], column + 0.5, row + 0.5
+    matches = loss.assign(Logits(logits, None), targets).lead
+    box = classes = total = 0
+    for image, pair_of in enumerate(pairs_of(matches)):
+        for slot, (column, row, stride) in enumerate(torch.cat(decoder.priors()[:2], 1).tolist()):
+            raw = logits[image, slot]
+            wanted = torch.zeros(3)
+            if slot in pair_of:
+                index = matches.boxes[image, pair_of[slot]]
+                x, y = column + 0.5, row + 0.5
                 shares = raw[:64].view(4, 16).softmax(1)
                 left, top, right, bottom = (shares @ torch.arange(16.0)).tolist()
-                predicted = stride * torch.tensor([x - left, y - top, x + right, y + bottom])
-                x1, y1, x2, y2 = ((true := targets.boxes[image, index]) / stride).tolist()
-                aim = (
-                    iou(predicted, true)
+                pred_box = stride * torch.tensor([x - left, y - top, x + right, y + bottom])
+                gt_box = targets.boxes[image, index]
+                x1, y1, x2, y2 = (gt_box / stride).tolist()
+                target = (
+                    iou(pred_box, gt_box)
                     if assigner == "fcos"
-                    else matches.soft_targets[image, owned[slot]]
+                    else matches.soft_targets[image, pair_of[slot]]
                 )
-                spread = 0
+                dfl = 0
                 for share, cells in zip(shares, (x - x1, y - y1, x2 - x, y2 - y), strict=True):
                     below, part = divmod(min(max(cells, 0), 14.99), 1)
-                    spread -= (1 - part) * share[int(below)].log() + part * share[
-                        int(below) + 1
-                    ].log()
-                box += aim * (7.5 * (1 - complete_iou(predicted, true)) + 1.5 * spread / 4)
-                wanted[targets.classes[image, index]], total = aim, total + aim
+                    nearer, farther = share[int(below) : int(below) + 2].log()
+                    dfl -= (1 - part) * nearer + part * farther
+                box += target * (7.5 * (1 - complete_iou(pred_box, gt_box)) + 1.5 * dfl / 4)
+                wanted[targets.classes[image, index]] = target
+                total = total + target
             p = raw[64:].sigmoid()
             classes -= 0.5 * (wanted * p.log() + (1 - wanted) * (1 - p).log()).sum()
     assert total > 1
@@ -228,27 +251,29 @@ def test_the_anchor_free_loss_agrees_with_a_plain_loop(assigner):
 
 @pytest.mark.parametrize(("head", "assigner"), PAIRINGS)
 @pytest.mark.parametrize("classes", [1, 3])
-def test_case_6_a_batch_with_no_objects(head, assigner, classes):
+def test_a_batch_with_no_objects_has_a_finite_loss_and_gradient(head, assigner, classes):
     network = Network(small_spec(classes, aux=True, **HEADS[head]))
-    loss = loss_for(network.spec, LossParams(assigner=assigner))
+    loss = build_loss(network.spec, LossParams(assigner=assigner))
     terms = terms_of(loss, network(torch.rand(2, 3, 64, 64)), pad([[], []], [[], []]))
     terms.sum().backward()
-    assert terms[0] == 0 and 0 < terms.sum() < math.inf
+    assert terms[0] == 0
+    assert 0 < terms.sum() < math.inf
     assert all(p.grad is not None and p.grad.isfinite().all() for p in network.parameters())
 
 
 @pytest.mark.parametrize("head", HEADS)
-def test_case_4_an_ignored_region_is_not_background(head):
+def test_an_ignored_region_is_not_background(head):
     spec = small_spec(resolution=96, **HEADS[head])
-    decoder, loss = build_decoder(spec), loss_for(spec, LossParams())
+    decoder = build_decoder(spec)
+    loss = build_loss(spec, LossParams())
     targets = pad([[[4.0, 4, 20, 28]]], [[1]], ignored=[[[0.0, 0, 64, 32]]])
-    fields, is_there = (66, 64) if spec.anchor_free else (7, 4)
+    fields, score_field = (66, 64) if spec.anchor_free else (7, 4)
     logits = torch.zeros(1, len(decoder.level), fields, requires_grad=True)
     terms_of(loss, Logits(logits, None), targets).sum().backward()
 
-    column, row, stride = torch.cat(decoder.places()[:2], 1).T
+    column, row, stride = torch.cat(decoder.priors()[:2], 1).T
     trained = (column * stride >= 64) | (row * stride >= 32)
     matches = loss.assign(Logits(logits, None), targets).lead
     assert not trained[matches.slots[matches.positive]].any()
-    trained[matches.slots[matches.positive]] = True  # an object in a crowd is still an object
-    assert torch.equal(logits.grad[0, :, is_there] != 0, trained)
+    trained[matches.slots[matches.positive]] = True  # An object in a crowd is still an object.
+    assert torch.equal(logits.grad[0, :, score_field] != 0, trained)

@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 from support import run, small_spec, used_network
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from yoloforge.errors import ModelError, ParamsError
-from yoloforge.models import spec as card_module
+from yoloforge.models import spec as spec_module
 from yoloforge.models.cost import cost_by_part, cost_of
-from yoloforge.models.decoders import Yolov7Decoder
+from yoloforge.models.families.registry import arch_of
 from yoloforge.models.families.yolov2 import DarknetReorg
+from yoloforge.models.families.yolov7 import Yolov7Decoder
 from yoloforge.models.layers import Fusable, RepConv
 from yoloforge.models.network import Network, build_meta_model
 from yoloforge.models.weights import load_network, save_network
@@ -37,10 +37,11 @@ MOBILENET = "mobilenetv4_conv_small.e2400_r224_in1k"
         ("yolov7-e6e", 166_408_884, 151_687_420, 842.18, 164_927_712),
     ],
 )
-def test_published_sizes(name, training, deploy, gflops, with_three_classes):
+def test_each_yolov7_has_its_published_sizes(name, training, deploy, gflops, with_three_classes):
     has_four_levels = name.endswith(("6", "6e"))
     spec = small_spec(80, name, 1280 if has_four_levels else 640, width=1, aux=has_four_levels)
-    cost, three = cost_of(spec), build_meta_model(replace(spec, classes=("",) * 3))
+    cost = cost_of(spec)
+    three = build_meta_model(replace(spec, classes=("",) * 3))
     assert (cost.parameters, cost.deploy_parameters) == (training, deploy)
     assert round(cost.gflops, 2) == gflops
     assert sum(p.numel() for p in three.parameters()) == with_three_classes
@@ -63,7 +64,7 @@ def test_yolov2_has_its_published_sizes():
         ({"width": 1}, 71_311_741, 189.9),
     ],
 )
-def test_the_papers_scaled_variants(scaling, deploy, published_gflops):
+def test_the_papers_scaled_variants_have_their_published_sizes(scaling, deploy, published_gflops):
     """The paper's GFLOPs lie a little above a count of convolutions, as for the seven models."""
     cost = cost_of(small_spec(80, "yolov7-x", 640, **scaling))
     assert cost.deploy_parameters == deploy
@@ -71,7 +72,9 @@ def test_the_papers_scaled_variants(scaling, deploy, published_gflops):
 
 
 def test_e_elan_makes_e6_into_e6e():
-    assert small_spec(name="yolov7-e6", e_elan=True).arch == small_spec(name="yolov7-e6e").arch
+    assert arch_of(small_spec(name="yolov7-e6", e_elan=True)) == arch_of(
+        small_spec(name="yolov7-e6e")
+    )
 
 
 @pytest.mark.parametrize("partial_aux", [True, False])
@@ -96,9 +99,10 @@ def test_rep_conv_has_an_identity_only_where_no_join_bypasses_it():
     assert with_identity == ["backbone.stem.2", "neck.spp.before.0", "neck.spp.after.1"]
 
 
-def test_darknets_reorg():
+def test_darknets_reorg_moves_values_as_darknet_does():
     flat = DarknetReorg()(torch.arange(64.0).view(1, 4, 4, 4)).flatten()
-    assert flat[:8].tolist() == [0, 2, 4, 6, 16, 18, 20, 22] and flat[16::16].tolist() == [1, 8, 9]
+    assert flat[:8].tolist() == [0, 2, 4, 6, 16, 18, 20, 22]
+    assert flat[16::16].tolist() == [1, 8, 9]
 
 
 @pytest.mark.parametrize(
@@ -130,6 +134,16 @@ def test_parts_add_up_to_what_pytorch_counts(changes):
     assert total.parameters == sum(part.parameters for part in parts)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [{"name": "yolov2", "darknet_reorg": True}, {"anchor_free": True}, {"backbone": MOBILENET}],
+    ids=str,
+)
+def test_a_network_costs_what_its_spec_does(changes):
+    spec = small_spec(aux=True, **changes)
+    assert cost_by_part(Network(spec)) == cost_by_part(spec)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_depth_and_width_change_the_network(name):
     def convolutions(**shape):
@@ -152,7 +166,7 @@ def test_depth_and_width_change_the_network(name):
         (2, {"anchor_free": True}),
     ],
 )
-def test_case_29_fusing_keeps_predictions(classes, changes):
+def test_fusing_keeps_predictions(classes, changes):
     network = used_network(
         small_spec(classes, **{"aux": True, "depth": 1.5, "width": 0.2} | changes)
     )
@@ -160,14 +174,16 @@ def test_case_29_fusing_keeps_predictions(classes, changes):
     fused = network.fused()
     torch.testing.assert_close(fused(images).lead, network(images).lead, rtol=1e-4, atol=1e-4)
     assert torch.equal(fused.fused()(images).lead, fused(images).lead)
-    assert fused(images).aux is None and network(images).aux.shape == network(images).lead.shape
+    assert fused(images).aux is None
+    assert network(images).aux.shape == network(images).lead.shape
     assert not any(isinstance(m, Fusable | nn.BatchNorm2d) for m in fused.modules())
 
 
 def test_decoding_follows_the_formula():
     anchors = small_spec().anchors
     logits = torch.randn(3 * (8 * 12 + 4 * 6 + 2 * 3), 7, generator=torch.manual_seed(0))
-    expected, rows = [], iter(logits.sigmoid().tolist())
+    expected = []
+    rows = iter(logits.sigmoid().tolist())
     for stride, level in zip(STRIDES, anchors, strict=True):
         for anchor_w, anchor_h in level:
             for row, column in np.ndindex(64 // stride, 96 // stride):
@@ -180,11 +196,12 @@ def test_decoding_follows_the_formula():
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_case_32_a_model_file_stands_alone(tmp_path, fused):
+def test_a_model_file_stands_alone(tmp_path, fused):
     network = used_network(small_spec(3, aux=True))
     network = network.fused() if fused else network
     save_network(network, tmp_path / "model.safetensors")
-    loaded, images = load_network(tmp_path / "model.safetensors"), torch.rand(1, 3, 64, 64)
+    loaded = load_network(tmp_path / "model.safetensors")
+    images = torch.rand(1, 3, 64, 64)
     assert loaded.spec == network.spec
     assert torch.equal(loaded(images).lead, network(images).lead)
 
@@ -199,25 +216,27 @@ def test_case_32_a_model_file_stands_alone(tmp_path, fused):
     assert np.array_equal(spec["anchors"], network.spec.anchors)
 
 
-def test_a_newer_format_is_refused(tmp_path, monkeypatch):
+def test_loading_a_model_leaves_the_random_generator_alone(tmp_path):
+    save_network(Network(small_spec()), tmp_path / "model.safetensors")
+    before = torch.get_rng_state()
+    load_network(tmp_path / "model.safetensors")
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("version", "remedy"), [(5, "upgrade yoloforge"), (3, "train or import the model again")]
+)
+def test_a_file_of_another_format_is_refused(tmp_path, monkeypatch, version, remedy):
     with monkeypatch.context() as patch:
-        patch.setattr(card_module, "FORMAT", card_module.FORMAT + 1)
+        patch.setattr(spec_module, "FORMAT", version)
         save_network(Network(small_spec()), tmp_path / "model.safetensors")
-    with pytest.raises(ModelError, match="upgrade yoloforge"):
+    with pytest.raises(ModelError, match=f"model format {version} .*; {remedy}"):
         load_network(tmp_path / "model.safetensors")
 
 
 @pytest.mark.parametrize(
     ("name", "layout"), [("yolov7-tiny", "9932139e42607a97"), ("yolov7", "928e77f2b91cd008")]
 )
-def test_a_file_of_format_1_still_opens(tmp_path, name, layout):
-    """`layout` is the hash of the tensors' names and shapes, as format 1 was written."""
-    network = used_network(small_spec(name=name, aux=True, width=0.2))
-    tensors = network.state_dict()
+def test_tensors_keep_their_released_names_and_shapes(name, layout):
+    tensors = build_meta_model(small_spec(name=name, aux=True, width=0.2)).state_dict()
     assert digest({key: tensor.shape for key, tensor in tensors.items()}) == layout
-    fields = ("name", "depth", "width", "resolution", "classes", "anchors", "aux", "fused")
-    spec = {field: getattr(network.spec, field) for field in (*fields, "max_detections")}
-    save_file(
-        tensors, tmp_path / "old.safetensors", {"yoloforge": json.dumps(spec | {"format": 1})}
-    )
-    assert load_network(tmp_path / "old.safetensors").spec == network.spec

@@ -43,12 +43,14 @@ def candidates(easy, tmp_path, monkeypatch):
     return of
 
 
-def shapes_of(found):
-    return [trial.job.spec.shape for trial in found.trials]
+def shapes_of(proposal):
+    return [trial.job.spec.shape for trial in proposal.trials]
 
 
 def test_candidates_are_seeded_start_with_the_baseline_and_only_grow_with_more_trials(candidates):
-    five, others, all_ = candidates({}), candidates({}, seed=1), candidates({"trials": 99})
+    five = candidates({})
+    others = candidates({}, seed=1)
+    all_ = candidates({"trials": 99})
     assert shapes_of(five) == shapes_of(all_)[:5] != shapes_of(others)
     assert len(set(shapes_of(all_))) == len(all_.trials) == 8
     assert str(shapes_of(five)[0]) == "depth 1, width 0.25, 96 px"
@@ -64,7 +66,7 @@ def test_settings_that_make_one_network_are_tried_once(candidates):
     assert len(candidates(ONE_SHAPE | search).trials) == 1
 
 
-def test_case_23_each_searched_value_reaches_the_job(candidates):
+def test_each_searched_value_reaches_the_job(candidates):
     others = {
         "train.lr": {"from": 0.001, "to": 0.1},
         "model.name": ["yolov2", "yolov7-tiny"],
@@ -72,37 +74,42 @@ def test_case_23_each_searched_value_reaches_the_job(candidates):
     }
     trials = candidates({"trials": 8, "others": others}).trials
     for trial in trials:
-        spec, train = trial.job.spec, trial.job.params
+        spec = trial.job.spec
+        train = trial.job.params
         assert list(trial.others.values()) == [spec.name, train.augment.mosaic, train.lr]
         assert len(spec.anchors) == (1 if spec.name == "yolov2" else 3)
     assert len({t.job.params.lr for t in trials}) == 8
     assert {t.job.spec.name for t in trials} == {"yolov2", "yolov7-tiny"}
 
 
-def test_case_22_anchors_follow_the_resolution(candidates):
+def test_anchors_follow_the_resolution(candidates):
     at = {t.job.spec.resolution: t.job.spec.anchors for t in candidates({"trials": 99}).trials}
     assert at[96][2][2] == pytest.approx([1.5 * side for side in at[64][2][2]], rel=1e-3)
 
 
 def test_combinations_that_cannot_be_trained_are_counted(candidates):
     others = {"model.anchor_free": [False, True], "train.loss.assigner": ["static", "atss"]}
-    found = candidates(ONE_SHAPE | {"others": others})
-    pairs = {tuple(trial.others.values()) for trial in found.trials}
+    proposal = candidates(ONE_SHAPE | {"others": others})
+    pairs = {tuple(trial.others.values()) for trial in proposal.trials}
     assert pairs == {(False, "simota"), (False, "static"), (True, "atss")}
-    assert found.conflicts.total() == 2 and all("cannot learn from" in r for r in found.conflicts)
+    assert proposal.conflicts.total() == 2
+    assert all("cannot learn from" in r for r in proposal.conflicts)
 
 
 @pytest.mark.parametrize("cost", ["gflops", "parameters"])
 def test_a_budget_rules_shapes_out_before_they_are_timed(candidates, cost):
-    everything, timed = candidates({"trials": 99}).trials, []
+    everything = candidates({"trials": 99}).trials
+    timed = []
     budget = type(everything[0].costs[cost])(0.99 * everything[0].costs[cost])
     search = {"trials": 99, f"max_{cost}": budget, "max_latency_ms": 1}
-    found = candidates(search, lambda spec: timed.append(spec.shape) or 1)
+    proposal = candidates(search, lambda spec: timed.append(spec.shape) or 1)
     within = [trial for trial in everything if trial.costs[cost] <= budget]
     near_it_first = sorted(within, key=lambda trial: trial.costs[cost] < budget / 2)
-    assert shapes_of(found) == [trial.job.spec.shape for trial in near_it_first]
-    assert timed[1:] == shapes_of(found) and found.over_budget == 8 - len(found.trials) > 0
-    assert not found.trials[0].is_baseline and found.baseline_costs[cost] > budget
+    assert shapes_of(proposal) == [trial.job.spec.shape for trial in near_it_first]
+    assert timed[1:] == shapes_of(proposal)
+    assert proposal.over_budget == 8 - len(proposal.trials) > 0
+    assert not proposal.trials[0].is_baseline
+    assert proposal.baseline_costs[cost] > budget
 
 
 def test_if_nothing_fits_the_smallest_shape_is_priced(candidates):
@@ -112,11 +119,11 @@ def test_if_nothing_fits_the_smallest_shape_is_priced(candidates):
 
 
 def test_compound_scaling_moves_all_three_together(candidates):
-    found = candidates(
+    proposal = candidates(
         {"compound_steps": [-2, 0, 1]}, **{"model.width": 1, "model.resolution": 320}
     )
     assert [
-        str(t.job.spec.shape) for t in sorted(found.trials, key=lambda t: t.costs["gflops"])
+        str(t.job.spec.shape) for t in sorted(proposal.trials, key=lambda t: t.costs["gflops"])
     ] == [
         "depth 0.694, width 0.826, 256 px",
         "depth 1, width 1, 320 px",
@@ -140,7 +147,7 @@ def test_a_vast_space_is_drawn_from_without_being_listed():
     assert len({tuple(draw.values()) for draw in draws(params)}) > 1000
 
 
-def test_case_24_timing_on_a_gpu_that_is_not_there_fails_at_once(monkeypatch, tmp_path):
+def test_timing_on_a_gpu_that_is_not_there_fails_at_once(monkeypatch, tmp_path):
     monkeypatch.setattr("yoloforge.training.devices.find_gpus", Gpus)
     with pytest.raises(ParamsError, match="this machine has none"):
         latency_ms(None, "gpu", tmp_path / "latencies.json")

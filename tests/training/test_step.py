@@ -23,12 +23,13 @@ SCHEDULE = Schedule(steps=100, lr=0.008)
 
 
 def make_step(job, device, network=None):
-    """Its pool holds the images of step 0, which serve for any step."""
-    feed = BatchLoader(split := job.decoded("train"), job.sampler, 0, CPU)
-    next(feed.draws(0))
-    pool = DeviceImageBuffer(split.labels, split.side, job.params.batch, device)
-    pool.pixels.copy_(feed.pool.pixels)
-    return Step(network or Network(job.spec), pool, job.params, SCHEDULE)
+    """Return a step whose buffer holds the images of step 0, which serve for any step."""
+    split = job.decoded("train")
+    loader = BatchLoader(split, job.sampler, 0, CPU)
+    next(loader.draws(0))
+    buffer = DeviceImageBuffer(split.labels, split.side, job.params.batch, device)
+    buffer.pixels.copy_(loader.pool.pixels)
+    return Step(network or Network(job.spec), buffer, job.params, SCHEDULE)
 
 
 def take(step, job, index, device=CPU):
@@ -36,7 +37,7 @@ def take(step, job, index, device=CPU):
 
 
 class Trace(TorchDispatchMode):
-    """Every operation, with its plain arguments and the shape and device of its tensors."""
+    """A record of each operation, its plain arguments, and its tensors' shapes and devices."""
 
     def __init__(self):
         super().__init__()
@@ -55,15 +56,15 @@ class Trace(TorchDispatchMode):
 def test_the_whole_step_has_no_host_sync_or_changing_shape(easy, tmp_path, head, assigner):
     """A meta tensor has no values, so `.item()`, `if`, `nonzero` or indexing by a mask raises."""
     loss = LossParams(assigner=assigner, per_level=assigner != "simota", label_smoothing=0.1)
-    spec, augment = (
-        small_spec(aux=True, depth=0.5, **HEADS[head]),
-        AugmentParams(mosaic=0.5, mixup=0.5),
-    )
+    spec = small_spec(aux=True, depth=0.5, **HEADS[head])
+    augment = AugmentParams(mosaic=0.5, mixup=0.5)
     job = make_job(easy, tmp_path, spec=spec, loss=loss, augment=augment)
-    step, traces = make_step(job, META), []
-    take(step, job, 0, META)  # which makes the loss for this size
+    step = make_step(job, META)
+    traces = []
+    take(step, job, 0, META)  # The first step builds the loss for this size.
     for index in range(2):
-        draw, rates = job.sampler.draw(index).to(META), SCHEDULE.rates(index).to(META)
+        draw = job.sampler.draw(index).to(META)
+        rates = SCHEDULE.rates(index).to(META)
         with Trace() as trace:
             step(draw, rates, 64)
         traces.append(trace.operations)
@@ -75,10 +76,12 @@ def test_the_whole_step_has_no_host_sync_or_changing_shape(easy, tmp_path, head,
 
 def test_real_steps_run_the_same_operations_whatever_the_data(easy, tmp_path):
     job = make_job(easy, tmp_path, augment=AugmentParams(mosaic=0.5, mixup=0.5))
-    step, traces = make_step(job, CPU), []
+    step = make_step(job, CPU)
+    traces = []
     take(step, job, 0)
     for index in range(2):
-        draw, rates = job.sampler.draw(index), SCHEDULE.rates(index)
+        draw = job.sampler.draw(index)
+        rates = SCHEDULE.rates(index)
         with Trace() as trace:
             step(draw, rates, 64)
         traces.append(trace.operations)
@@ -91,25 +94,28 @@ def test_a_step_that_is_not_finite_changes_nothing_and_is_counted(easy, tmp_path
     job = make_job(easy, tmp_path, optimiser=optimiser)
     step = make_step(job, CPU)
     take(step, job, 0)
-    before, draw = copy.deepcopy(step.state()), job.sampler.draw(1)
+    before = copy.deepcopy(step.state())
+    draw = job.sampler.draw(1)
     del before["counters"], before["undone_in_a_row"]
     step(draw._replace(colour=draw.colour * math.nan), SCHEDULE.rates(1), 64)
     torch.testing.assert_close(
         {name: step.state()[name] for name in before}, before, rtol=0, atol=0
     )
-    assert step.counters[COUNTERS.index("skipped")] == 1 and step.counters.isfinite().all()
+    assert step.counters[COUNTERS.index("skipped")] == 1
+    assert step.counters.isfinite().all()
     take(step, job, 2)
     assert not any(torch.equal(old, step.state()[name]) for name, old in before.items())
 
 
 def test_the_ema_model_averages_each_tensor(easy, tmp_path):
-    job, network = make_job(easy, tmp_path), Network(small_spec(aux=True))
+    job = make_job(easy, tmp_path)
+    network = Network(small_spec(aux=True))
     step = make_step(job, CPU, network)
-    wanted = {k: v.clone() for k, v in network.state_dict().items() if v.is_floating_point()}
+    expected = {k: v.clone() for k, v in network.state_dict().items() if v.is_floating_point()}
     for index in range(40, 43):
         take(step, job, index)
-        wanted = {k: 0.8 * v + 0.2 * network.state_dict()[k] for k, v in wanted.items()}
-    torch.testing.assert_close({k: step.ema.state_dict()[k] for k in wanted}, wanted)
+        expected = {k: 0.8 * v + 0.2 * network.state_dict()[k] for k, v in expected.items()}
+    torch.testing.assert_close({k: step.ema.state_dict()[k] for k in expected}, expected)
 
 
 def test_frozen_parts_keep_their_weights_and_statistics(easy, tmp_path):
@@ -126,14 +132,15 @@ def test_pretrained_tensors_move_more_slowly():
     def moves(factors):
         torch.manual_seed(0)
         network = Network(small_spec())
-        before, optimiser = copy.deepcopy(network), Muon(FlatModel(network), TrainParams(), factors)
+        before = copy.deepcopy(network)
+        optimiser = Muon(FlatModel(network), TrainParams(), factors)
         optimiser.gradient.normal_()
         optimiser.step(torch.tensor(0.1), apply=torch.tensor(True))
         return {name: p - before.get_parameter(name) for name, p in network.named_parameters()}
 
     factors = {"neck.spp.merge.conv.weight": 0.125, "neck.spp.merge.norm.bias": 0.5}
-    wanted = {name: factors.get(name, 1) * move for name, move in moves({}).items()}
-    torch.testing.assert_close(moves(factors), wanted)
+    expected = {name: factors.get(name, 1) * move for name, move in moves({}).items()}
+    torch.testing.assert_close(moves(factors), expected)
 
 
 @pytest.mark.parametrize(
@@ -149,12 +156,12 @@ def test_pretrained_tensors_move_more_slowly():
 )
 def test_every_view_into_a_flat_vector_starts_on_a_16_byte_boundary(changes):
     network = Network(small_spec(aux=True, depth=0.5, **changes))
-    pool = DeviceImageBuffer(Labels.made_up([1], 1, 64), 64, 3, CPU)
-    step = Step(network, pool, TrainParams(), SCHEDULE)
+    buffer = DeviceImageBuffer(Labels.made_up([1], 1, 64), 64, 3, CPU)
+    step = Step(network, buffer, TrainParams(), SCHEDULE)
     views = {
         **{f"ema {name}": tensor for name, tensor in step.ema.state_dict().items()},
         **{f"gradient {name}": weight.grad for name, weight in network.named_parameters()},
-        **{f"batch {number}": batch for number, batch in enumerate(pool.batches)},
+        **{f"batch {number}": batch for number, batch in enumerate(buffer.batches)},
         **network.state_dict(),
     }
     assert [name for name, view in views.items() if view.data_ptr() % 16] == []
@@ -165,7 +172,7 @@ def test_weight_decay_reaches_every_kernel_before_the_output_layers(kind):
     network = Network(small_spec(backbone="mobilenetv4_conv_small_050", aux=True))
     before = copy.deepcopy(network)
     optimiser = kind(FlatModel(network), TrainParams(weight_decay=0.5, momentum=0), {})
-    optimiser.step(torch.tensor(0.2), apply=torch.tensor(True))  # with no gradient
+    optimiser.step(torch.tensor(0.2), apply=torch.tensor(True))  # The gradient is 0.
     for name, old in before.named_parameters():
         is_decayed = old.dim() == 4 and ".outputs." not in name
         torch.testing.assert_close(network.get_parameter(name), old * (0.9 if is_decayed else 1))
@@ -180,8 +187,9 @@ def test_the_flat_optimiser_agrees_with_adam_and_a_plain_muon():
     adam = torch.optim.Adam(others, lr=0.01, betas=(0.9, 0.99), eps=1e-12)
     optimiser = Muon(FlatModel(network), TrainParams(weight_decay=0.05, momentum=0.9), {})
     for _ in range(3):
-        for ours, theirs in zip(network.parameters(), plain.parameters(), strict=True):
-            theirs.grad = ours.grad.copy_(torch.randn(ours.shape)).clone()
+        for flat, reference in zip(network.parameters(), plain.parameters(), strict=True):
+            flat.grad.copy_(torch.randn(flat.shape))
+            reference.grad = flat.grad.clone()
         optimiser.step(torch.tensor(0.01), apply=torch.tensor(True))
         adam.step()
         for kernel, momentum in kernels.items():
@@ -204,8 +212,9 @@ def test_sgd_agrees_with_pytorchs():
     sgd = torch.optim.SGD(groups, lr=0.01, momentum=0.937, nesterov=True)
     optimiser = Sgd(FlatModel(network), TrainParams(weight_decay=0.3, momentum=0.937), {})
     for _ in range(3):
-        for ours, theirs in zip(network.parameters(), plain.parameters(), strict=True):
-            theirs.grad = ours.grad.copy_(torch.randn(ours.shape)).clone()
+        for flat, reference in zip(network.parameters(), plain.parameters(), strict=True):
+            flat.grad.copy_(torch.randn(flat.shape))
+            reference.grad = flat.grad.clone()
         optimiser.step(torch.tensor(0.01), apply=torch.tensor(True))
         sgd.step()
     torch.testing.assert_close(network.state_dict(), plain.state_dict())
@@ -222,11 +231,13 @@ def test_orthogonalising_is_near_the_exact_thing_and_safe_at_any_rank():
             assert torch.linalg.matrix_norm(found - u @ vh, 2).max() < 0.35
     thin = torch.randn(2, 256, 1) @ torch.randn(2, 1, 2304) * torch.tensor([0.0, 1])[:, None, None]
     values = torch.linalg.svdvals(orthogonalise([thin])[0])
-    assert 0.6 < values[1, 0] < 1.25 and values[0].max() == 0 and values[1, 1] < 0.01
+    assert 0.6 < values[1, 0] < 1.25
+    assert values[0].max() == 0
+    assert values[1, 1] < 0.01
 
 
 class Tf32(TorchDispatchMode):
-    """Cuts the factors of every matrix product to ten bits, as a GPU does where TF32 is forced."""
+    """A mode that cuts the factors of every matrix product to ten bits, as TF32 does."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.__name__.split(".")[0] in ("mm", "bmm", "baddbmm"):
@@ -250,13 +261,14 @@ def test_orthogonalising_is_right_in_tf32(falling):
 
 
 def test_bfloat16_keeps_the_loss_and_all_state_in_float32(easy, tmp_path, monkeypatch):
-    """Case 12. The processor emulates it where it has none."""
+    """A processor without bfloat16 emulates it."""
     monkeypatch.setattr("yoloforge.training.step.has_bfloat16", lambda _: True)
     losses = []
     for mixed in (False, True):
         torch.manual_seed(0)
         job = make_job(easy, tmp_path, speed=SpeedParams(mixed_precision=mixed))
-        take(step := make_step(job, CPU), job, 0)
+        step = make_step(job, CPU)
+        take(step, job, 0)
         losses.append(step.counters[:3])
         assert {tensor.dtype for tensor in step.state().values()} == {torch.float32}
     assert not torch.equal(*losses)
@@ -264,19 +276,23 @@ def test_bfloat16_keeps_the_loss_and_all_state_in_float32(easy, tmp_path, monkey
 
 
 def test_the_step_compiles_with_no_break_and_gives_the_same(easy, tmp_path, monkeypatch):
-    """Traced, but not turned into machine code, which would take minutes."""
+    """The step is traced, but not turned into machine code, which would take minutes."""
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
+    limit = torch.compiler.config.recompile_limit
     states = []
     for compiled in (False, True):
         torch.manual_seed(0)
-        spec, speed = small_spec(depth=0.1), SpeedParams(compile=compiled)
+        spec = small_spec(depth=0.1)
+        speed = SpeedParams(compile=compiled)
         job = make_job(easy, tmp_path, spec=spec, speed=speed, augment=AugmentParams(mixup=0.5))
-        take(step := make_step(job, CPU), job, 0)
+        step = make_step(job, CPU)
+        take(step, job, 0)
         states.append(step.state())
     torch.testing.assert_close(*states)
+    assert torch.compiler.config.recompile_limit == limit
 
 
-def test_the_published_schedules():
+def test_the_published_schedules_follow_their_releases():
     v7 = Schedule(steps=150_000, lr=0.01, name="yolov7", final_lr_factor=0.1, epochs=300)
     lr, ema_weight, _ = torch.stack([v7.rates(s) for s in (749, 1999, 75_000, 149_999)]).T
     assert lr.tolist() == pytest.approx([0.005, 0.01, 0.0055, 0.001], rel=1e-3)
@@ -290,5 +306,8 @@ def test_the_published_schedules():
 def test_the_schedule_fits_any_length_of_run(steps):
     schedule = replace(SCHEDULE, steps=steps)
     lr, ema_weight, _ = torch.stack([schedule.rates(step) for step in range(steps)]).T
-    assert lr.min() > 0 and lr.max() == pytest.approx(0.008) and lr.argmax() <= 0.05 * steps
-    assert (1 - ema_weight).prod() < 1e-6 and (1 - schedule.norm_momentum) ** steps < 1e-6
+    assert lr.min() > 0
+    assert lr.max() == pytest.approx(0.008)
+    assert lr.argmax() <= 0.05 * steps
+    assert (1 - ema_weight).prod() < 1e-6
+    assert (1 - schedule.norm_momentum) ** steps < 1e-6

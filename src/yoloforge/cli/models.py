@@ -1,4 +1,4 @@
-"""`summary` and `import`."""
+"""The `summary` and `import` commands."""
 
 import re
 import shlex
@@ -7,13 +7,12 @@ from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import Any
 
-from yoloforge.config.catalogue import ModelName
+from yoloforge.config.catalogue import PUBLISHED, ModelName
 from yoloforge.config.cross_checks import size_faults
 from yoloforge.config.loading import assign, check_params
 from yoloforge.data.source.files import as_text
 from yoloforge.errors import ModelError, ParamsError, few
-from yoloforge.models.architectures import PUBLISHED
-from yoloforge.models.convert.darknet import ASSUMPTION, read_anchors
+from yoloforge.models.convert.darknet import ASSUMPTION, read_cfg_anchors, takes_cfg_anchors
 from yoloforge.models.convert.loading import read_weights
 from yoloforge.models.cost import cost_by_part
 from yoloforge.models.spec import ModelSpec
@@ -22,13 +21,15 @@ from yoloforge.utils import console
 from yoloforge.utils.files import atomic_write
 
 _IMPORTED = re.compile(rb'"imported\\?": true')
-"""The mark in a card, as either kind of model file holds it."""
+"""The mark of an import in a spec, as either kind of model file holds it."""
 
 
 def summarise(name: ModelName, classes: int, settings: dict[str, Any], as_json: bool) -> None:
-    family = PUBLISHED[name]
-    published = {"name": name, "resolution": family.resolution, "aux": family.aux}
-    document: dict[str, Any] = {"model": published}
+    """Print the cost of each part of a published model, with these `model.*` settings."""
+    published = PUBLISHED[name]
+    document: dict[str, Any] = {
+        "model": {"name": name, "resolution": published.resolution, "aux": published.aux}
+    }
     for key in settings:
         if not key.startswith("model.") or key in ("model.name", "model.weights"):
             raise ParamsError(
@@ -36,7 +37,7 @@ def summarise(name: ModelName, classes: int, settings: dict[str, Any], as_json: 
             )
     assign(document, settings)
     model = check_params(document, "--set").model
-    costs = cost_by_part(ModelSpec.of(model, ("",) * classes, family.anchors))
+    costs = cost_by_part(ModelSpec.of(model, ("",) * classes, published.anchors))
     if as_json:
         console.emit_json(asdict(costs["total"]))
         return
@@ -50,9 +51,11 @@ def summarise(name: ModelName, classes: int, settings: dict[str, Any], as_json: 
 def import_weights(
     source: Path, out: Path, resolution: int | None, names: Path | None, cfg: Path | None
 ) -> None:
+    """Convert a weights file to a safetensors or ONNX model, without training."""
     if out.suffix.lower() not in (".safetensors", ".onnx"):
         raise ModelError(f"{out}: the model to write must end in .safetensors or .onnx")
-    if out.exists() and (content := out.read_bytes()) and not _IMPORTED.search(content):
+    content = out.read_bytes() if out.exists() else b""
+    if content and not _IMPORTED.search(content):
         raise ModelError(f"{out}: exists, and is no earlier import; choose another name")
     weights = read_weights(source)
     spec = replace(weights.spec, imported=True)
@@ -63,19 +66,18 @@ def import_weights(
     if names:
         spec = replace(spec, classes=_read_names(names, len(spec.classes)))
     if cfg:
-        if spec.head != "yolov2":
+        if not takes_cfg_anchors(spec):
             raise ParamsError(f"--cfg is for YOLOv2's anchors, and {source} holds {spec.name}")
-        spec = replace(spec, anchors=read_anchors(cfg))
+        spec = replace(spec, anchors=read_cfg_anchors(cfg))
 
     network = require_detector(replace(weights, spec=spec), source)
     if out.suffix.lower() == ".onnx":
-        from yoloforge.export.onnx_file import (
-            graph_of,  # which takes seconds to load
-            save_onnx,
-        )
+        # Importing the exporter takes seconds, which a safetensors file does not need.
+        from yoloforge.export.onnx_file import graph_of, save_onnx
 
+        fused = network.fused()
         with atomic_write(out) as draft:
-            save_onnx(graph_of(fused := network.fused()), fused.spec, draft)
+            save_onnx(graph_of(fused), fused.spec, draft)
     else:
         save_network(network, out)
 
@@ -88,6 +90,7 @@ def import_weights(
 
 
 def _read_names(path: Path, count: int) -> tuple[str, ...]:
+    """Read a Darknet .names file, which must have `count` distinct names."""
     names = tuple(filter(None, map(str.strip, as_text(path.read_bytes(), path).splitlines())))
     if len(names) != count:
         raise ModelError(

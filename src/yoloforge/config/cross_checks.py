@@ -3,17 +3,30 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from yoloforge.config.catalogue import ASSIGNERS_OF, coarsest_stride, input_sides, round_to_stride
+from yoloforge.config.catalogue import (
+    ANCHOR_FREE_HEAD,
+    PUBLISHED,
+    coarsest_stride,
+    head_of,
+    input_sides,
+    round_to_stride,
+)
 from yoloforge.config.schema import ArchConfig, Params
 from yoloforge.config.search_space import shapes
 
 
 def conflicts(params: Params) -> list[str]:
-    """One line for each, with the setting, the cause and the remedy."""
-    return [*_of_sizes(params), *_of_layers(params), *_of_loss(params), *_of_start(params)]
+    """Return one line for each conflict, with the setting, the cause and the remedy."""
+    return [
+        *_size_conflicts(params),
+        *_layer_conflicts(params),
+        *_loss_conflicts(params),
+        *_start_conflicts(params),
+    ]
 
 
 def size_faults(where: str, model: ArchConfig, *sides: int) -> list[str]:
+    """Return one line for each of these input sizes, set at `where`, that the model cannot take."""
     stride = coarsest_stride(model.name)
     return [
         f"{where}: is {side}, but {model.name} takes multiples of {stride}, from 64 to 4096"
@@ -22,22 +35,22 @@ def size_faults(where: str, model: ArchConfig, *sides: int) -> list[str]:
     ]
 
 
-def _of_sizes(params: Params) -> Iterator[str]:
-    model, multi_scale = params.model, params.train.augment.multi_scale
+def _size_conflicts(params: Params) -> Iterator[str]:
+    model = params.model
+    multi_scale = params.train.augment.multi_scale
     yield from size_faults("model.resolution", model, model.resolution)
     yield from size_faults("evaluate.resolutions", model, *params.evaluate.resolutions)
     searched = sorted({shape.resolution for shape in shapes(params) if params.search.trials})
     yield from size_faults("search.resolution", model, *searched)
     if params.pretrain.epochs:
         yield from size_faults("pretrain.resolution", model, params.pretrain.resolution)
-    least = input_sides(
-        replace(model, resolution=min(model.resolution, *searched, 4096)), multi_scale
-    )[0]
-    least = round_to_stride(least * params.train.augment.first_size, model.name)
-    is_alone = params.train.batch == params.train.workers * params.train.accumulate
-    if least == coarsest_stride(model.name) and is_alone:
+    resolution = min(model.resolution, *searched, 4096)
+    smallest = input_sides(replace(model, resolution=resolution), multi_scale)[0]
+    smallest = round_to_stride(smallest * params.train.augment.first_size, model.name)
+    has_one_image_per_pass = params.train.batch == params.train.workers * params.train.accumulate
+    if smallest == coarsest_stride(model.name) and has_one_image_per_pass:
         yield (
-            f"train.batch: at {least} px the coarsest level is one cell, so batch norm needs "
+            f"train.batch: at {smallest} px the coarsest level is one cell, so batch norm needs "
             "two images in each pass of a worker; raise the batch or the resolution"
         )
     if multi_scale and len(input_sides(model, multi_scale)) == 1:
@@ -47,39 +60,42 @@ def _of_sizes(params: Params) -> Iterator[str]:
         )
 
 
-def _of_layers(params: Params) -> Iterator[str]:
+def _layer_conflicts(params: Params) -> Iterator[str]:
     model = params.model
-    if model.name == "yolov2" and model.compound != 1:
-        yield "model.compound: yolov2 has no concatenating block to scale; use model.depth"
-    if model.name == "yolov2" and model.e_elan:
-        yield "model.e_elan: yolov2 has no ELAN to extend; set it to null"
-    if model.backbone and (model.name == "yolov2" or coarsest_stride(model.name) > 32):
+    published = PUBLISHED[model.name]
+    for setting, reason in published.unsupported.items():
+        if getattr(model, setting) not in (getattr(ArchConfig, setting), False):
+            yield f"model.{setting}: {model.name} {reason}"
+    if model.backbone and not published.takes_timm_backbone:
+        *others, last = (name for name, other in PUBLISHED.items() if other.takes_timm_backbone)
         yield (
-            "model.backbone: goes under the three-level neck of yolov7-tiny, yolov7 or yolov7-x; "
+            f"model.backbone: goes under the three-level neck of {', '.join(others)} or {last}; "
             f"set it to null for {model.name}"
         )
 
 
-def _of_loss(params: Params) -> Iterator[str]:
-    head, loss = params.model.head, params.train.loss
-    if loss.assigner and loss.assigner not in ASSIGNERS_OF[head]:
-        needs_points = loss.assigner in ASSIGNERS_OF["anchor-free"]
+def _loss_conflicts(params: Params) -> Iterator[str]:
+    head = head_of(params.model)
+    loss = params.train.loss
+    if loss.assigner and loss.assigner not in head.assigners:
+        remedy = f"use null or one of {', '.join(head.assigners)}"
+        if loss.assigner in ANCHOR_FREE_HEAD.assigners:
+            remedy = f"set model.anchor_free: true, or {remedy}"
         yield (
-            f"train.loss.assigner: the {head} head cannot learn from {loss.assigner}; "
-            f"{'set model.anchor_free: true, or ' * needs_points}"
-            f"use null or one of {', '.join(ASSIGNERS_OF[head])}"
+            f"train.loss.assigner: the {head.name} head cannot learn from {loss.assigner}; {remedy}"
         )
     for name, off in (("per_level", "false"), ("label_smoothing", "0")):
-        if head != "yolov7" and getattr(loss, name):
-            yield f"train.loss.{name}: is no part of the {head} head's loss; set it to {off}"
-    if head == "anchor-free" and loss.objectness:
-        yield "train.loss.objectness: the anchor-free head has no objectness; set it to null"
-    if head == "anchor-free" and params.anchors.method:
-        yield "anchors.method: the anchor-free head has no anchors; set it to null"
+        if getattr(loss, name) and name not in head.loss_options:
+            yield f"train.loss.{name}: is no part of the {head.name} head's loss; set it to {off}"
+    if loss.objectness and not head.has_objectness:
+        yield f"train.loss.objectness: the {head.name} head has no objectness; set it to null"
+    if params.anchors.method and not head.has_anchors:
+        yield f"anchors.method: the {head.name} head has no anchors; set it to null"
 
 
-def _of_start(params: Params) -> Iterator[str]:
-    model, pretrain = params.model, params.pretrain
+def _start_conflicts(params: Params) -> Iterator[str]:
+    model = params.model
+    pretrain = params.pretrain
     if model.weights and pretrain.epochs:
         yield (
             "pretrain.epochs: would change the backbone under the neck that model.weights brings; "

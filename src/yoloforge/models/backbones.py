@@ -6,15 +6,19 @@ from typing import Any
 
 import timm
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from yoloforge.errors import ParamsError
+from yoloforge.models.families.base import BaseBackbone
 
 _STRIDES = (8, 16, 32)
 
 
-class TimmBackbone(nn.Module):
-    """Images -> the maps at strides 8, 16 and 32. Only `download` uses the network."""
+class TimmBackbone(BaseBackbone):
+    """A timm model that gives the maps at strides 8, 16 and 32.
+
+    Its weights are random, and nothing is fetched, unless `download` is set.
+    """
 
     mean: Tensor
     deviation: Tensor
@@ -25,10 +29,10 @@ class TimmBackbone(nn.Module):
             name, pretrained=download, features_only=True, out_indices=feature_indices(name)
         )
         self.model = model
-        self.widths: list[int] = model.feature_info.channels()
-        for ours, theirs in (("mean", "mean"), ("deviation", "std")):
-            values = torch.tensor(model.pretrained_cfg[theirs])[:, None, None]
-            self.register_buffer(ours, values, persistent=False)
+        self.widths = model.feature_info.channels()
+        for buffer, key in (("mean", "mean"), ("deviation", "std")):
+            values = torch.tensor(model.pretrained_cfg[key])[:, None, None]
+            self.register_buffer(buffer, values, persistent=False)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return self.model((images - self.mean) / self.deviation)
@@ -36,8 +40,8 @@ class TimmBackbone(nn.Module):
 
 @cache
 def feature_indices(name: str) -> list[int]:
-    """Which of the model's feature maps the neck takes."""
-    # Listed names only: timm would follow others, such as `hf-hub:...`, wherever they point.
+    """Return which of the timm model's feature maps the neck takes, or raise if it has none."""
+    # Only listed names pass. timm would follow others, such as `hf-hub:...`, wherever they point.
     known = timm.list_pretrained()
     if name not in known and not any(tagged.startswith(f"{name}.") for tagged in known):
         guess = difflib.get_close_matches(name.removeprefix("timm/").lower(), known, n=1)
@@ -49,11 +53,11 @@ def feature_indices(name: str) -> list[int]:
             last_at = {info["reduction"]: i for i, info in enumerate(model.feature_info.info)}
             indices = [last_at[stride] for stride in _STRIDES]
             model = timm.create_model(name, features_only=True, out_indices=indices)
-            found = [x.shape[1:] for x in model.eval()(torch.empty(1, 3, 64, 96))]
+            shapes = [x.shape[1:] for x in model.eval()(torch.empty(1, 3, 64, 96))]
         sizes = zip(model.feature_info.channels(), _STRIDES, strict=True)
-        if found == [(width, 64 // stride, 96 // stride) for width, stride in sizes]:
+        if shapes == [(width, 64 // stride, 96 // stride) for width, stride in sizes]:
             return indices
-    except (AssertionError, KeyError, RuntimeError):  # the ways in which timm's models object
+    except (AssertionError, KeyError, RuntimeError):  # timm's models refuse in all these ways.
         pass
     raise ParamsError(
         f"model.backbone: {name} does not give maps at exactly strides 8, 16 and 32 for any "

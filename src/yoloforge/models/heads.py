@@ -1,7 +1,11 @@
-"""The heads: one map for each level -> logits [batch, slot, field], as `grid` lays them out."""
+"""Detection heads, which turn one map for each level into logits [batch, slot, field].
+
+`yoloforge.models.decoders` says how slots and fields are laid out.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +13,13 @@ from torch import Tensor, nn
 from yoloforge.models.decoders import BINS, CLASSES, OBJECTNESS
 from yoloforge.models.layers import ConvFactory, Fusable, conv_with
 from yoloforge.models.spec import ModelSpec
+
+
+class Logits(NamedTuple):
+    """The raw outputs of the lead head and of any auxiliary one, each [batch, slot, field]."""
+
+    lead: Tensor
+    aux: Tensor | None
 
 
 class Implicit(Fusable):
@@ -29,14 +40,18 @@ class Implicit(Fusable):
         return conv_with(self.conv, weight * self.scale[:, None, None, None], bias * self.scale)
 
 
-def _output(inputs: int, prior: Tensor, implicit: bool) -> nn.Module:
+def output_layer(inputs: int, prior: Tensor, implicit: bool) -> nn.Module:
+    """Build a head's last 1x1 convolution, with `prior` added to its initial bias."""
     conv = nn.Conv2d(inputs, len(prior), 1)
     conv.get_parameter("bias").data += prior
     return Implicit(conv) if implicit else conv
 
 
-def _log_share(objects: float, stride: int) -> float:
-    """Of the cells that hold an object. As published, it is for 640 px whatever the input."""
+def log_prior(objects: float, stride: int) -> float:
+    """Return the log of the share of a level's cells that hold one of so many objects.
+
+    As published, it counts the cells of a 640 px input, whatever the real input is.
+    """
     return math.log(objects / (640 / stride) ** 2)
 
 
@@ -45,13 +60,14 @@ class AnchorHead(nn.Module):
 
     def __init__(self, widths: Sequence[int], spec: ModelSpec, implicit: bool) -> None:
         super().__init__()
-        self.anchors, classes = len(spec.anchors[0]), len(spec.classes)
+        self.anchors = len(spec.anchors[0])
+        classes = len(spec.classes)
         self.outputs = nn.ModuleList()
-        for width, stride in zip(widths, spec.arch.strides, strict=True):
+        for width, stride in zip(widths, spec.strides, strict=True):
             prior = torch.zeros(self.anchors, 5 + classes)
-            prior[:, OBJECTNESS] = _log_share(8, stride)
+            prior[:, OBJECTNESS] = log_prior(8, stride)
             prior[:, CLASSES] = math.log(0.6 / (classes - 0.99))
-            self.outputs.append(_output(width, prior.flatten(), implicit))
+            self.outputs.append(output_layer(width, prior.flatten(), implicit))
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         levels = []
@@ -62,31 +78,38 @@ class AnchorHead(nn.Module):
 
 
 class AnchorFreeHead(nn.Module):
-    """On each level, a tower for the box's sides and another for its class.
+    """A decoupled head: each level has a tower for the box's sides, and another for its class.
 
-    The implicit vectors go around each tower's last layer, since only there do they fold exactly.
+    The implicit vectors go around each tower's last layer, since only there do they fuse exactly.
     """
 
     def __init__(
-        self, widths: Sequence[int], spec: ModelSpec, implicit: bool, convs: ConvFactory
+        self,
+        widths: Sequence[int],
+        class_width: int,
+        spec: ModelSpec,
+        implicit: bool,
+        convs: ConvFactory,
     ) -> None:
         super().__init__()
         classes = len(spec.classes)
-        for_box = max(widths[0] // 4, 16)
-        for_class = spec.class_tower_width
+        box_width = max(widths[0] // 4, 16)
 
         def tower(inputs: int, width: int) -> nn.Sequential:
             return nn.Sequential(convs.conv(inputs, width, 3), convs.conv(width, width, 3))
 
-        nearer_is_likelier = -0.4 * torch.arange(BINS).tile(4)  # boxes start four cells wide
+        # Nearer bins start likelier, so that the first boxes are about four cells wide.
+        side_prior = -0.4 * torch.arange(BINS).tile(4)
         self.sides = nn.ModuleList(
-            tower(width, for_box).append(_output(for_box, nearer_is_likelier, implicit))
+            tower(width, box_width).append(output_layer(box_width, side_prior, implicit))
             for width in widths
         )
-        self.class_towers = nn.ModuleList(tower(width, for_class) for width in widths)
+        self.class_towers = nn.ModuleList(tower(width, class_width) for width in widths)
         self.outputs = nn.ModuleList(
-            _output(for_class, torch.full([classes], _log_share(5 / classes, stride)), implicit)
-            for stride in spec.arch.strides
+            output_layer(
+                class_width, torch.full([classes], log_prior(5 / classes, stride)), implicit
+            )
+            for stride in spec.strides
         )
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:

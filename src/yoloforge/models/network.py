@@ -1,119 +1,140 @@
-"""A detector, built from its card: backbone, neck, and lead and auxiliary branches."""
+"""A detector and its decoder and loss, assembled from its family's parts as its spec says.
+
+Two settings replace parts of any family: `model.backbone` and `model.anchor_free`.
+"""
 
 import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from yoloforge.models.architectures import Yolov7Arch
-from yoloforge.models.decoders import build_decoder
-from yoloforge.models.families import yolov2, yolov7
-from yoloforge.models.heads import AnchorFreeHead, AnchorHead
-from yoloforge.models.layers import ConvFactory, Fusable
+from yoloforge.config.schema import LossParams
+from yoloforge.models.decoders import BoxDecoder, PointDecoder
+from yoloforge.models.families.base import BaseBackbone
+from yoloforge.models.families.registry import arch_of, family_of
+from yoloforge.models.heads import AnchorFreeHead
+from yoloforge.models.heads import Logits as Logits
+from yoloforge.models.layers import scale_width
+from yoloforge.models.losses.anchor_free import AnchorFreeLoss
+from yoloforge.models.losses.base import Gains, Loss
+from yoloforge.models.parameter_groups import ParameterGroups
 from yoloforge.models.spec import ModelSpec
 
-if TYPE_CHECKING:
-    from yoloforge.models.backbones import TimmBackbone
 
-
-def _conv_factory(spec: ModelSpec) -> ConvFactory:
-    plan = spec.arch
-    return ConvFactory(plan.activation, plan.norm_eps, rep_conv=plan.rep_conv == "everywhere")
-
-
-def backbone_of(spec: ModelSpec) -> "yolov7.Backbone | yolov2.Darknet19 | TimmBackbone":
+def backbone_of(spec: ModelSpec) -> BaseBackbone:
+    """Build the spec's backbone: timm's if it names one, or else its family's."""
     if spec.backbone:
-        from yoloforge.models.backbones import TimmBackbone  # which takes seconds to load
+        # Importing timm takes seconds, so only a model that needs it does so.
+        from yoloforge.models.backbones import TimmBackbone
 
         return TimmBackbone(spec.backbone)
-    if isinstance(plan := spec.arch, Yolov7Arch):
-        return yolov7.Backbone(plan, _conv_factory(spec))
-    return yolov2.Darknet19(plan, _conv_factory(spec))
+    return family_of(spec).backbone(spec)
 
 
 class Branch(nn.Module):
-    """Neck maps -> logits: a 3x3 layer on each level, then the head."""
+    """The lead or the auxiliary branch: one layer on each level of the neck, and then the head."""
 
     def __init__(self, inputs: list[int], spec: ModelSpec, *, lead: bool) -> None:
         super().__init__()
-        plan, convs = spec.arch, _conv_factory(spec)
-        widths, implicit = plan.lead_widths if lead else plan.aux_widths, lead and plan.implicit
-        before_head = replace(convs, rep_conv=lead and plan.rep_conv != "nowhere")
+        family = family_of(spec)
+        arch = family.arch(spec)
+        widths = arch.lead_widths if lead else arch.aux_widths
+        implicit = lead and arch.implicit
         self.widen = nn.ModuleList(
-            before_head.conv(*pair, 3) for pair in zip(inputs, widths, strict=True)
+            family.before_head(spec, *pair, lead=lead) for pair in zip(inputs, widths, strict=True)
         )
-        self.head = (
-            AnchorFreeHead(widths, spec, implicit, replace(convs, rep_conv=False))
-            if spec.anchor_free
-            else AnchorHead(widths, spec, implicit)
-        )
+        self.head: nn.Module
+        if spec.anchor_free:
+            convs = replace(arch.convs, rep_conv=False)
+            self.head = AnchorFreeHead(widths, class_tower_width(spec), spec, implicit, convs)
+        else:
+            self.head = family.head(spec, widths, implicit=implicit)
 
     def forward(self, maps: list[Tensor]) -> Tensor:
         return self.head([widen(x) for widen, x in zip(self.widen, maps, strict=True)])
 
 
-class Logits(NamedTuple):
-    """Raw outputs, each [batch, slot, field]."""
-
-    lead: Tensor
-    aux: Tensor | None
+def class_tower_width(spec: ModelSpec) -> int:
+    """Return the width of the anchor-free head's class towers, which grows with the classes."""
+    for_classes = scale_width(len(spec.classes) + scale_width(60, spec.width), 1)
+    return spec.class_tower or max(arch_of(spec).lead_widths[0], for_classes)
 
 
 class Network(nn.Module):
-    """Takes RGB images [batch, 3, height, width] with values from 0 to 1."""
+    """A detector, from RGB images [batch, 3, height, width] with values in 0..1 to `Logits`."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.spec, plan = spec, spec.arch
+        family = family_of(spec)
+        self.spec = spec
         self.backbone = backbone_of(spec)
-        self.neck = (
-            yolov7.Neck(self.backbone.widths, plan, _conv_factory(spec), spec.partial_aux)
-            if isinstance(plan, Yolov7Arch)
-            else yolov2.Passthrough(
-                self.backbone.widths, plan, _conv_factory(spec), spec.darknet_reorg
-            )
-        )
+        self.neck = family.neck(spec, self.backbone.widths)
         self.lead = Branch(self.neck.lead_widths, spec, lead=True)
         self.aux = Branch(self.neck.aux_widths, spec, lead=False) if spec.aux else None
         if spec.fused:
-            _fuse_children(self)
+            family.fuse(self)
 
     def forward(self, images: Tensor) -> Logits:
         for_lead, for_aux = self.neck(self.backbone(images))
         return Logits(self.lead(for_lead), None if self.aux is None else self.aux(for_aux))
 
     def fused(self) -> "Network":
-        """A copy for deployment: no aux branch, and every `Fusable` block folded."""
+        """Return a copy for deployment, with its blocks fused and no auxiliary branch."""
         network = copy.deepcopy(self)
-        network.spec, network.aux = replace(self.spec, aux=False, fused=True), None
-        _fuse_children(network)
+        network.spec = replace(self.spec, aux=False, fused=True)
+        network.aux = None
+        family_of(self.spec).fuse(network)
         return network.eval()
 
-
-@torch.no_grad()
-def _fuse_children(module: nn.Module) -> None:
-    for name, child in module.named_children():
-        if isinstance(child, Fusable):
-            setattr(module, name, child.fuse())
-        else:
-            _fuse_children(child)
+    def parameter_groups(self) -> ParameterGroups:
+        """Return the groups into which the family sorts this network's parameters."""
+        return family_of(self.spec).parameter_groups(self)
 
 
-def is_within(name: str, *parts: str) -> bool:
-    """Whether a module or tensor, by its dotted name, belongs to any of these parts."""
-    return any(f"{name}.".startswith(f"{part}.") for part in parts)
+def build_network(spec: ModelSpec, seed: int = 0) -> Network:
+    """Build a network with seeded initial weights, and leave PyTorch's generator as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return Network(spec)
 
 
 def build_meta_model(spec: ModelSpec) -> Network:
-    """A network with shapes but no values, which takes no memory."""
+    """Build a network on the meta device: it has shapes but no values, and takes no memory."""
     with torch.device("meta"):
         return Network(spec)
 
 
+def build_decoder(spec: ModelSpec, size: tuple[int, int] | None = None) -> BoxDecoder:
+    """Build the box decoder for an input of this width and height, or for the spec's usual one.
+
+    Anchors keep their size in pixels, whatever the input's.
+    """
+    width, height = size or spec.input_size
+    if spec.anchor_free:
+        return PointDecoder(spec.strides, height, width)
+    return family_of(spec).decoder(spec, height, width)
+
+
+def build_loss(spec: ModelSpec, params: LossParams, side: int | None = None) -> Loss:
+    """Build the loss for square inputs of `side`, or for the spec's usual input."""
+    decoder = build_decoder(spec, (side, side) if side else None)
+    if spec.anchor_free:
+        gains = Gains.of(params, box=7.5, objectness=0, classes=0.5)
+        return AnchorFreeLoss(decoder, params.assigner_for(spec.head), gains)
+    return family_of(spec).loss(spec, params, decoder)
+
+
+def is_within(name: str, *parts: str) -> bool:
+    """Return whether a module or tensor, by its dotted name, belongs to any of these parts."""
+    return any(f"{name}.".startswith(f"{part}.") for part in parts)
+
+
 class InferenceModel(nn.Module):
-    """Images -> boxes [batch, slot, 4] in input pixels, and scores [batch, slot, class]."""
+    """A network with its decoder.
+
+    It maps images to boxes [batch, slot, 4] in input pixels, and scores [batch, slot, class].
+    """
 
     def __init__(self, network: Network, size: tuple[int, int] | None = None) -> None:
         super().__init__()

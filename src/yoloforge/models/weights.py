@@ -1,21 +1,21 @@
-"""Weights as safetensors files: tensors and a card, and nothing that can run."""
+"""Weights as safetensors files: tensors and a spec, and nothing that can run."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from yoloforge.errors import ModelError
-from yoloforge.models.network import Network
+from yoloforge.models.network import Network, build_network
 from yoloforge.models.spec import ModelSpec
+from yoloforge.models.spec import read_spec as read_spec
 from yoloforge.utils.files import write_bytes
 
 
 @dataclass(frozen=True)
 class Weights:
-    """A network's tensors by name. If the card has no classes, they are its backbone's alone."""
+    """A network's tensors by name. If the spec has no classes, they are its backbone's alone."""
 
     spec: ModelSpec
     tensors: dict[str, Tensor]
@@ -33,18 +33,10 @@ class Weights:
         write_bytes(path, save(tensors, self.spec.to_metadata()))
 
     def network(self) -> Network:
-        """In eval mode, on the CPU."""
-        network = Network(self.spec)
+        """Build the network with these weights, in eval mode on the CPU."""
+        network = build_network(self.spec)
         network.load_state_dict(self.tensors)
         return network.eval()
-
-
-def read_spec(path: Path) -> ModelSpec:
-    try:
-        with safe_open(path, "pt") as file:
-            return ModelSpec.from_metadata(file.metadata(), path)
-    except SafetensorError as error:
-        raise ModelError(f"{path}: damaged or not safetensors ({error}); export again") from None
 
 
 def save_network(network: Network, path: Path) -> None:
@@ -52,6 +44,7 @@ def save_network(network: Network, path: Path) -> None:
 
 
 def require_detector(weights: Weights, path: Path) -> Network:
+    """Return the weights' network, or raise if the file at `path` held only a backbone."""
     if not weights.spec.classes:
         raise ModelError(f"{path}: holds only a backbone; train from it with model.weights")
     return weights.network()

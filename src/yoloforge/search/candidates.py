@@ -11,6 +11,7 @@ from yoloforge.config.schema import COSTS, Params
 from yoloforge.config.search_space import draws, other_axes
 from yoloforge.errors import ParamsError, listing
 from yoloforge.models.cost import cost_of
+from yoloforge.models.families.registry import arch_of
 from yoloforge.models.network import build_meta_model
 from yoloforge.models.spec import ModelSpec
 from yoloforge.search.trial import Trial
@@ -20,10 +21,13 @@ from yoloforge.utils import console
 
 @dataclass
 class TrialSet:
+    """The trials that a search will run, and the counts of the draws that it passed over."""
+
     trials: list[Trial] = field(default_factory=list)
     baseline_costs: dict[str, float] = field(default_factory=dict)
-    """Known even where the baseline is over budget, and so is no trial."""
+    """The baseline's costs, which are known even where it is over budget and so is no trial."""
     over_budget: int = 0
+    """How many draws were over a budget."""
     conflicts: Counter[str] = field(default_factory=Counter)
     """How many draws could not be trained, for each reason."""
 
@@ -34,52 +38,66 @@ class _Draw(NamedTuple):
     is_baseline: bool
 
 
+class _Overshoot(NamedTuple):
+    """How far a draw is over one budget."""
+
+    is_untimed: bool
+    """Whether its latency is unknown, so that it may be further over than it seems."""
+    ratio: float
+    cost_name: str
+    spec: ModelSpec
+
+
 def propose(
     params: Params, job_for: Callable[[Params], Job], latency_ms: Callable[[ModelSpec], float]
 ) -> TrialSet:
-    """More `search.trials` add to the same trials."""
-    found, budgets, overshoots = TrialSet(), params.search.budgets, []
-    others, latency_ms = other_axes(params.search.others), cache(latency_ms)
-    distinct = _distinct(params, job_for, found.conflicts)
+    """Choose a search's trials. Raising `search.trials` keeps the earlier ones, and adds more."""
+    proposal = TrialSet()
+    budgets = params.search.budgets
+    overshoots: list[_Overshoot] = []
+    others = other_axes(params.search.others)
+    latency_ms = cache(latency_ms)
+    distinct = _distinct(params, job_for, proposal.conflicts)
     with console.ProgressBar("Choosing trial", params.search.trials) as bar:
         for chosen, job, is_baseline in _near_the_budget_first(distinct, budgets):
-            bar.show(len(found.trials))
+            bar.show(len(proposal.trials))
             costs = dict(counted_costs(job.spec))
-            if "latency_ms" in budgets and (is_baseline or not _over(costs, budgets)):
+            if "latency_ms" in budgets and (is_baseline or not _exceeded(costs, budgets)):
                 costs["latency_ms"] = latency_ms(job.spec)
             if is_baseline:
-                found.baseline_costs = costs
-            if over := _over(costs, budgets):
-                is_untimed = "latency_ms" not in costs  # so it may be further over than it seems
-                overshoots.append(
-                    max((is_untimed, costs[n] / budgets[n], n, job.spec) for n in over)
-                )
-                found.over_budget += 1
+                proposal.baseline_costs = costs
+            if over := _exceeded(costs, budgets):
+                is_untimed = "latency_ms" not in costs
+                ratio, name = max((costs[name] / budgets[name], name) for name in over)
+                overshoots.append(_Overshoot(is_untimed, ratio, name, job.spec))
+                proposal.over_budget += 1
                 continue
             values = {key: _value(chosen, key) for key in others}
-            found.trials.append(Trial(len(found.trials), job, values, costs, is_baseline))
-            if len(found.trials) == params.search.trials:
+            proposal.trials.append(Trial(len(proposal.trials), job, values, costs, is_baseline))
+            if len(proposal.trials) == params.search.trials:
                 break
 
-    if not found.trials:
-        _, ratio, name, spec = min(overshoots, key=lambda overshoot: overshoot[:2])
+    if not proposal.trials:
+        _, ratio, name, spec = min(overshoots, key=lambda each: (each.is_untimed, each.ratio))
         raise ParamsError(
             f"no shape fits search.max_{name} of {budgets[name]:,}; the cheapest ({spec.shape}) "
             f"takes {round(ratio * budgets[name], 4):,.10g} {COSTS[name]}. Raise the budget, or "
-            f"search smaller shapes{listing([f'Passed over: {why}' for why in found.conflicts])}"
+            f"search smaller shapes{listing([f'Passed over: {why}' for why in proposal.conflicts])}"
         )
-    return found
+    return proposal
 
 
 def _distinct(
     params: Params, job_for: Callable[[Params], Job], conflicts: Counter[str]
 ) -> Iterator[_Draw]:
+    """Yield the baseline and then each draw that trains differently, and count `conflicts`."""
     baseline = job_for(params)
     yield _Draw(params, baseline, is_baseline=True)
     seen = {_identity(baseline)}
     for settings in draws(params):
         try:
-            job = job_for(chosen := changed(params, settings, "a draw"))
+            chosen = changed(params, settings, "a draw")
+            job = job_for(chosen)
         except ParamsError as error:
             conflicts[str(error).splitlines()[-1].strip()] += 1
             continue
@@ -89,7 +107,11 @@ def _distinct(
 
 
 def _near_the_budget_first(drawn: Iterable[_Draw], budgets: dict[str, float]) -> Iterator[_Draw]:
-    """The best model for a budget seldom leaves half of it unused. Latency is too dear to ask."""
+    """Yield the draws, but last those that use less than half of every counted budget.
+
+    The best model for a budget seldom leaves half of it unused. Latency is too slow to measure for
+    every draw, so it plays no part here.
+    """
     later = []
     for draw in drawn:
         costs = counted_costs(draw.job.spec)
@@ -103,28 +125,35 @@ def _near_the_budget_first(drawn: Iterable[_Draw], budgets: dict[str, float]) ->
 
 @cache
 def counted_costs(spec: ModelSpec) -> dict[str, float]:
+    """Return the costs that need no measurement: GFLOPs, and parameters once exported."""
     cost = cost_of(spec)
     return {"gflops": round(cost.gflops, 4), "parameters": cost.deploy_parameters}
 
 
-def _over(costs: dict[str, float], budgets: dict[str, float]) -> list[str]:
+def _exceeded(costs: dict[str, float], budgets: dict[str, float]) -> list[str]:
     return [name for name, limit in budgets.items() if costs.get(name, 0) > limit]
 
 
 def _value(params: Params, key: str) -> object:
-    if key == "train.loss.assigner":  # by name, or a plot would show the default as another
+    """Return the value of the setting with this dotted key."""
+    if key == "train.loss.assigner":
+        # The default goes by its name, or a plot would show it as one more assigner.
         return params.train.loss.assigner_for(params.model.head)
     return reduce(getattr, key.split("."), params)
 
 
 def _identity(job: Job) -> object:
-    """Equal for settings that round to one network, spell out a default, or have no effect."""
-    spec, train = job.spec, job.params
-    reads_one_group = spec.partial_aux and spec.aux and getattr(spec.arch, "e_elan", False)
+    """Return a key that is equal for jobs that train alike.
+
+    Their settings may round to one network, spell out a default, or have no effect.
+    """
+    spec = job.spec
+    train = job.params
+    reads_one_group = spec.partial_aux and spec.aux and getattr(arch_of(spec), "e_elan", False)
     network = spec.name, spec.backbone, spec.resolution, reads_one_group, _layers(spec)
     assigner = train.loss.assigner_for(spec.head)
-    loss = replace(train.loss, assigner=assigner, aux=train.loss.aux * spec.aux)
-    factor = train.pretrained_lr_factor * bool(job.start)
+    loss = replace(train.loss, assigner=assigner, aux=train.loss.aux if spec.aux else 0)
+    factor = train.pretrained_lr_factor if job.start else 0
     return network, replace(train, loss=loss, pretrained_lr_factor=factor)
 
 

@@ -9,10 +9,10 @@ class Targets(NamedTuple):
     """The objects of each image, padded to one count."""
 
     boxes: Tensor
-    """[batch, box, 4]"""
+    """The boxes as x1, y1, x2, y2 in input pixels, [batch, box, 4]."""
     classes: Tensor
-    """[batch, box]"""
+    """The class index of each box, [batch, box]."""
     valid: Tensor
-    """[batch, box]: false for padding."""
+    """The mask of real boxes, [batch, box]. It is false for padding."""
     ignored: Tensor
-    """[batch, region, 4]: neither object nor background. Padding has no area."""
+    """Regions that are neither object nor background, [batch, region, 4]. Padding has no area."""

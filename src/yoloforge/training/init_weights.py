@@ -3,14 +3,13 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from yoloforge.models.convert.transfer import Transfer, transfer
 from yoloforge.models.convert.unfuse import has_blank_norms, measure_blank_norms
-from yoloforge.models.network import Network, is_within
-from yoloforge.models.spec import ModelSpec
-from yoloforge.models.weights import Weights, read_spec
+from yoloforge.models.network import Network, build_network, is_within
+from yoloforge.models.spec import ModelSpec, read_spec
+from yoloforge.models.weights import Weights
 from yoloforge.utils.files import file_digest
 
 
@@ -24,27 +23,30 @@ class StartingWeights:
 
     @classmethod
     def at(cls, path: Path) -> "StartingWeights":
+        """Describe the safetensors file at `path`."""
         return cls(path.resolve(), file_digest(path), read_spec(path))
 
 
 def initial_network(
     spec: ModelSpec, seed: int, start: StartingWeights | None, images: Tensor
 ) -> tuple[Network, Transfer]:
-    """`images` are a sample of the training set, for weights that have lost their batch norm."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        network = Network(spec)
-        if start is None:
-            return network, Transfer(frozenset(), "")
-        weights = Weights.load(start.path)
-        if weights.spec.classes and has_blank_norms(weights):
-            measure_blank_norms(source := weights.network(), images)
-            weights = replace(weights, tensors=source.state_dict())
+    """Return the seeded network, with any starting weights loaded, and what was loaded.
+
+    `images` are a sample of the training set, for weights that have lost their batch norm.
+    """
+    network = build_network(spec, seed)
+    if start is None:
+        return network, Transfer(frozenset(), "")
+    weights = Weights.load(start.path)
+    if weights.spec.classes and has_blank_norms(weights):
+        source = weights.network()
+        measure_blank_norms(source, images)
+        weights = replace(weights, tensors=source.state_dict())
     return network, transfer(weights, network)
 
 
 def freeze(network: nn.Module, parts: tuple[str, ...]) -> None:
-    """Puts the network in training mode, but for these parts: their statistics stay as well."""
+    """Put the network in training mode, but keep these parts' weights and statistics fixed."""
     network.train()
     for name, module in network.named_modules():
         module.training = not is_within(name, *parts)

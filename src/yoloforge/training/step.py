@@ -6,16 +6,16 @@ It is all tensor work of fixed shape on one device: it reads no value back, and 
 import copy
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, distributed
 
 from yoloforge.config.schema import TrainParams
 from yoloforge.models.assigners.matches import unmatched
+from yoloforge.models.heads import Logits
 from yoloforge.models.losses.base import Loss
-from yoloforge.models.losses.choice import loss_for
-from yoloforge.models.network import Logits, Network
+from yoloforge.models.network import Network, build_loss
 from yoloforge.structures.targets import Targets
 from yoloforge.training.devices import has_bfloat16
 from yoloforge.training.init_weights import freeze
@@ -28,97 +28,115 @@ from yoloforge.training.sync_batchnorm import with_sync_batchnorm
 
 COUNTERS = ("box", "objectness", "classes", "skipped", "overflow", "boxes", "unmatched")
 
+_MOST_COMPILATIONS = 256
+"""The limit on the input sizes that one function is compiled for. PyTorch's own is 8."""
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Step:
-    """Trains `network`, which it moves to the pool's device. Several workers share each gradient.
+    """The training step of `network`, which is moved to the image buffer's device.
 
-    The tensors named in `pretrained` learn more slowly. Each input size has its own fixed shapes.
+    Several workers share each gradient. The tensors named in `pretrained` have a lower learning
+    rate. Each input size has its own fixed shapes.
     """
 
     def __init__(
         self,
         network: Network,
-        pool: DeviceImageBuffer,
+        buffer: DeviceImageBuffer,
         params: TrainParams,
         schedule: Schedule,
         pretrained: Collection[str] = (),
     ) -> None:
-        device, self._workers, self._passes = pool.device, params.workers, params.accumulate
+        device = buffer.device
+        self._workers = params.workers
+        self._passes = params.accumulate
         network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         freeze(network, params.freeze)
         schedule.set_norm_momentum(network)
         self.ema = copy.deepcopy(network).eval()
-        self._live, self._averaged = FlatModel(network), FlatModel(self.ema)
+        self._live = FlatModel(network, network.parameter_groups())
+        self._averaged = FlatModel(self.ema, self.ema.parameter_groups())
         factors = dict.fromkeys(pretrained, params.pretrained_lr_factor)
         self._optimiser = OPTIMISERS[params.optimiser](self._live, params, factors)
-        self._loss_at = cache(lambda side: loss_for(network.spec, params.loss, side).to(device))
+        self._loss_at = cache(lambda side: build_loss(network.spec, params.loss, side).to(device))
 
-        def built(function: Function) -> Function:
+        def maybe_compiled(function: Function) -> Function:
             return _compiled(function) if params.speed.compile else function
 
         is_mixed = params.speed.mixed_precision and has_bfloat16(device)
-        self._augment = built(Augmenter(pool, params.augment))
+        self._augment = maybe_compiled(Augmenter(buffer, params.augment))
         forward = in_bfloat16(network, device) if is_mixed else network
         is_synchronised = params.sync_norm and params.workers > 1
-        self._network = built(with_sync_batchnorm(forward) if is_synchronised else forward)
-        self.compute_loss = built(compute_loss)
+        self._network = maybe_compiled(with_sync_batchnorm(forward) if is_synchronised else forward)
+        self.compute_loss = maybe_compiled(compute_loss)
         self.counters = torch.zeros(len(COUNTERS), device=device)
         """Running sums of `COUNTERS`, for the caller to read and clear."""
         self.undone_in_a_row = torch.zeros((), device=device)
+        """How many steps in a row were skipped, because their gradient was not finite."""
 
     def __call__(self, draw: AugmentDraw, rates: Tensor, side: int) -> None:
-        live, gradient = self._live, self._optimiser.gradient.zero_()
+        """Take one step at input size `side`. `rates` are the step's, from `Schedule.rates`."""
+        live = self._live
         lr, ema_weight, warming_up = rates
-        batch, statistics = self._augment(draw, side), live.statistics.clone()
+        gradient = self._optimiser.gradient.zero_()
+        batch = self._augment(draw, side)
+        statistics_before = live.statistics.clone()
         parts = zip(*(x.chunk(self._passes) for x in (batch.images, *batch.targets)), strict=True)
         passes = [self._learn(images, Targets(*rest), side, warming_up) for images, *rest in parts]
-        terms, left_out = (torch.stack(values).sum(0) for values in zip(*passes, strict=True))
-        if self._workers > 1:  # after which they all agree on whether to undo the step
+        terms, unmatched_count = (torch.stack(each).sum(0) for each in zip(*passes, strict=True))
+        if self._workers > 1:
+            # With one gradient, all workers agree on whether to skip the step.
             distributed.all_reduce(gradient)
 
         finite = torch.linalg.vector_norm(gradient).isfinite()
         self._optimiser.step(lr, apply=finite)
-        live.statistics.copy_(
-            live.statistics.where(finite & live.statistics.isfinite(), statistics)
-        )
+        is_kept = finite & live.statistics.isfinite()
+        live.statistics.copy_(live.statistics.where(is_kept, statistics_before))
         self._averaged.weights.lerp_(live.weights, ema_weight * finite)
         self._averaged.statistics.lerp_(live.statistics, ema_weight * finite)
-        events = torch.stack([~finite, batch.overflow, batch.targets.valid.sum(), left_out])
+        events = torch.stack([~finite, batch.overflow, batch.targets.valid.sum(), unmatched_count])
         self.counters += torch.cat([terms.where(finite, 0), events])
         self.undone_in_a_row.add_(1).mul_(~finite)
 
     def _learn(
         self, images: Tensor, targets: Targets, side: int, warming_up: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Adds one pass to the gradient."""
+        """Add one pass to the gradient, and return its loss terms and its unmatched boxes."""
         logits = self._network(images)
-        terms, left_out = self.compute_loss(self._loss_at(side), logits, targets, warming_up)
+        terms, unmatched_count = self.compute_loss(self._loss_at(side), logits, targets, warming_up)
         (terms.sum() / (self._workers * self._passes)).backward()
-        return terms.detach() / self._passes, left_out
+        return terms.detach() / self._passes, unmatched_count
 
     def average_over_workers(self) -> None:
-        """Between these calls each has counters and batch-norm statistics of its own."""
+        """Average the counters and batch-norm statistics, which each worker keeps for itself."""
         if self._workers > 1:
-            for tensor in self._own().values():
+            for tensor in self._per_worker().values():
                 first = tensor.clone()
                 distributed.broadcast(first, 0)
-                distributed.all_reduce(tensor.sub_(first))  # so that equal values stay exact
+                # Averaging the differences from the first worker keeps equal values exact.
+                distributed.all_reduce(tensor.sub_(first))
                 tensor.div_(self._workers).add_(first)
 
     def state(self) -> dict[str, Tensor]:
-        """All that a resumed run needs, with a row of what is each worker's own. Each calls it."""
-        own = {name: tensor.repeat(self._workers, 1) for name, tensor in self._own().items()}
+        """Return all that a resumed run needs. Every worker must call this.
+
+        What the workers do not share has one row for each of them.
+        """
+        rows = {
+            name: tensor.repeat(self._workers, 1) for name, tensor in self._per_worker().items()
+        }
         if self._workers > 1:
-            for name, tensor in self._own().items():
-                distributed.all_gather(list(own[name]), tensor)
-        return self._shared() | own
+            for name, tensor in self._per_worker().items():
+                distributed.all_gather(list(rows[name]), tensor)
+        return self._shared() | rows
 
     def restore(self, state: Mapping[str, Tensor], rank: int) -> None:
+        """Load a `state`, of which this worker takes row `rank` of what is not shared."""
         for name, tensor in self._shared().items():
             tensor.copy_(state[name])
-        for name, tensor in self._own().items():
+        for name, tensor in self._per_worker().items():
             tensor.copy_(state[name][rank])
 
     def _shared(self) -> dict[str, Tensor]:
@@ -129,7 +147,7 @@ class Step:
             **self._optimiser.state,
         }
 
-    def _own(self) -> dict[str, Tensor]:
+    def _per_worker(self) -> dict[str, Tensor]:
         return {
             "statistics": self._live.statistics,
             "ema_statistics": self._averaged.statistics,
@@ -138,7 +156,10 @@ class Step:
 
 
 def in_bfloat16(network: Network, device: torch.device) -> Callable[[Tensor], Logits]:
-    """Only the layers. It has too few digits for boxes, so the logits come out as float32."""
+    """Return the network's forward pass under bfloat16 autocast.
+
+    That type has too few digits for boxes, so the logits come out as float32.
+    """
 
     def forward(images: Tensor) -> Logits:
         with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
@@ -151,13 +172,17 @@ def in_bfloat16(network: Network, device: torch.device) -> Callable[[Tensor], Lo
 def compute_loss(
     loss: Loss, logits: Logits, targets: Targets, warming_up: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The loss's terms, and how many boxes got no slot."""
+    """Return the loss's terms, and how many boxes got no slot."""
     assignment = loss.assign(logits, targets)
     return loss(logits, targets, assignment, warming_up), unmatched(assignment.lead, targets)
 
 
 def _compiled(function: Function) -> Function:
-    """Anew for each input size, of which there may be more than PyTorch expects."""
-    compiled: Any = torch.compile(function, dynamic=False)
-    torch._dynamo.config.recompile_limit = 256
-    return compiled
+    """Return the function under `torch.compile`, which compiles it anew for each input size."""
+    compiled = torch.compile(function, dynamic=False)
+
+    def call(*arguments: Any) -> Any:
+        with torch.compiler.config.patch(recompile_limit=_MOST_COMPILATIONS):  # type: ignore[attr-defined]
+            return compiled(*arguments)
+
+    return cast(Function, call)

@@ -20,15 +20,18 @@ SIDE = 160
 
 
 def darknet_files(classes):
-    """A .cfg, and each layer's random values, from the paper's table and nothing of ours."""
-    rng, widths, values = np.random.default_rng(0), [3], []
+    """Return a .cfg and each layer's random values, from the paper's table and nothing of ours."""
+    rng = np.random.default_rng(0)
+    widths = [3]
+    values = []
     cfg = f"[net]\nwidth={SIDE}\nheight={SIDE}\nchannels=3\n"
     for layer in f"{BACKBONE} {ENDING}".split():
         width = widths[-1]
         if layer == "pool":
             cfg += "[maxpool]\nsize=2\nstride=2\n"
         elif layer == "reorg":
-            cfg, width = cfg + "[reorg]\nstride=2\n", 4 * width
+            cfg += "[reorg]\nstride=2\n"
+            width *= 4
         elif layer.startswith("route"):
             cfg += f"[route]\nlayers={layer[6:]}\n"
             width = sum(widths[int(back)] for back in layer[6:].split(","))
@@ -61,36 +64,35 @@ def files():
 @pytest.fixture
 def path(tmp_path):
     yield tmp_path / "model.weights"
-    for file in tmp_path.iterdir():  # of 200 MB
+    for file in tmp_path.iterdir():  # A weights file takes 200 MB.
         file.unlink()
 
 
 def test_yolov2_agrees_with_opencvs_darknet_reader(files, path):
-    cfg, out = write(path.with_suffix(".cfg"), files[0]), path.with_suffix(".safetensors")
+    cfg = write(path.with_suffix(".cfg"), files[0])
+    out = path.with_suffix(".safetensors")
     names = write(path.with_suffix(".names"), "\ufeffcat\r\n\r\nhot dog \r\nowl\r\n")
     path.write_bytes(HEADER + b"".join(files[1]))
     run("yoloforge", "import", path, out, "--resolution", SIDE, "--cfg", cfg, "--names", names)
-    network, images = (
-        load_network(out),
-        torch.rand(1, 3, SIDE, SIDE, generator=torch.manual_seed(0)),
-    )
+    network = load_network(out)
+    images = torch.rand(1, 3, SIDE, SIDE, generator=torch.manual_seed(0))
     assert network.spec.classes == ("cat", "hot dog", "owl")
     with torch.no_grad():
         boxes, scores = (output[0].numpy() for output in InferenceModel(network.fused())(images))
 
     reader = cv2.dnn.readNetFromDarknet(str(cfg), str(path))
     reader.setInput(images.numpy())
-    theirs = (
-        reader.forward().reshape(-1, 5, 8).swapaxes(0, 1).reshape(-1, 8)
-    )  # by anchor, then cell
-    centre, size = SIDE * theirs[:, :2], SIDE * theirs[:, 2:4].clip(max=2)
+    opencv = reader.forward().reshape(-1, 5, 8).swapaxes(0, 1).reshape(-1, 8)  # Anchor, then cell.
+    centre = SIDE * opencv[:, :2]
+    size = SIDE * opencv[:, 2:4].clip(max=2)
     assert boxes == pytest.approx(np.hstack([centre - size / 2, centre + size / 2]), abs=0.1)
-    kept = theirs[:, 5:] > 0  # OpenCV zeroes faint scores
-    assert kept.sum() > 50 and scores[kept] == pytest.approx(theirs[:, 5:][kept], abs=1e-3)
-    assert scores.reshape(5, -1, 3).std(1).min() > 0.003  # so the cells do differ
+    kept = opencv[:, 5:] > 0  # OpenCV zeroes low scores.
+    assert kept.sum() > 50
+    assert scores[kept] == pytest.approx(opencv[:, 5:][kept], abs=1e-3)
+    assert scores.reshape(5, -1, 3).std(1).min() > 0.003  # The cells do differ.
 
 
-def test_a_backbone_alone_with_the_old_short_header(files, path):
+def test_a_backbone_alone_with_the_old_short_header_is_read(files, path):
     path.write_bytes(np.array([0, 1, 0, 7], "<i4").tobytes() + b"".join(files[1][:18]))
     weights = read_weights(path)
     assert weights.spec.classes == () and {k.split(".")[0] for k in weights.tensors} == {"backbone"}

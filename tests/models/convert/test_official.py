@@ -14,11 +14,13 @@ from torch import nn
 from torch.nn.utils import fuse_conv_bn_weights
 
 from yoloforge.cli.models import import_weights
+from yoloforge.config.catalogue import PUBLISHED
 from yoloforge.errors import ModelError
-from yoloforge.models.architectures import PUBLISHED
 from yoloforge.models.convert.loading import read_weights
 from yoloforge.models.convert.safe_pickle import read_inert
-from yoloforge.models.weights import read_spec
+from yoloforge.models.families import yolov7
+from yoloforge.models.families.registry import arch_of
+from yoloforge.models.spec import read_spec
 
 IMAGES = torch.tensor(np.random.RandomState(0).uniform(0, 1, (1, 3, 64, 128))).float()
 
@@ -40,7 +42,7 @@ def values_of(entry):
 
 @pytest.fixture
 def save(tmp_path, monkeypatch):
-    """Writes tensors as the official trainer does: in module objects, whose classes we lack."""
+    """A writer of tensors as the official trainer saves them: in modules whose classes we lack."""
     module = types.ModuleType("models.yolo")
     module.Model = type("Model", (nn.Module,), {"__module__": "models.yolo"})
 
@@ -77,7 +79,7 @@ def save(tmp_path, monkeypatch):
         return tmp_path / "model.pt"
 
     yield write
-    (tmp_path / "model.pt").unlink(missing_ok=True)  # it is up to 670 MB
+    (tmp_path / "model.pt").unlink(missing_ok=True)  # It takes up to 670 MB.
 
 
 @torch.no_grad()
@@ -87,7 +89,7 @@ def assert_outputs(weights, entry):
     torch.testing.assert_close(torch.cat(logits), expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLISHED if name != "yolov2"])
+@pytest.mark.parametrize("name", yolov7.ARCHITECTURES)
 def test_outputs_equal_the_official_networks(oracle, save, name):
     """Parameter counts cannot see a wrong join order or tap. Outputs can."""
     entry = oracle[name.replace("-x", "x")]
@@ -104,13 +106,15 @@ def test_the_ema_is_preferred_and_the_activation_is_the_files(oracle, save):
     others = {name: tensor + 1 for name, tensor in tensors.items()}
     leaky = read_weights(save(others, "yolov7-tiny", nn.LeakyReLU(0.1), ema=tensors))
     assert_outputs(leaky, oracle["yolov7-tiny"])
-    assert read_weights(save(tensors, "yolov7-tiny", nn.SiLU())).spec.arch.activation == "silu"
+    silu = read_weights(save(tensors, "yolov7-tiny", nn.SiLU()))
+    assert arch_of(silu.spec).activation == "silu"
     with pytest.raises(ModelError, match="neither SiLU nor LeakyReLU"):
         read_weights(save(tensors, "yolov7-tiny", nn.Mish()))
 
 
-def test_a_deploy_file_with_its_rep_conv_and_implicit_vectors_folded(oracle, save):
-    tensors, deploy = values_of(oracle["yolov7"]), {}
+def test_a_deploy_file_with_fused_rep_conv_and_implicit_vectors_is_read(oracle, save):
+    tensors = values_of(oracle["yolov7"])
+    deploy = {}
     for name, tensor in tensors.items():
         block, _, rest = name.partition(".rbr_")
         if rest == "dense.0.weight":
@@ -142,7 +146,8 @@ def test_another_architecture_is_refused(oracle, save):
 
 @pytest.mark.parametrize("suffix", ["safetensors", "onnx"])
 def test_the_official_trainers_checkpoint_gives_its_recorded_detections(tmp_path, suffix):
-    folder, out = shared("oracles/official_checkpoint"), tmp_path / f"model.{suffix}"
+    folder = shared("oracles/official_checkpoint")
+    out = tmp_path / f"model.{suffix}"
     done = run("yoloforge", "import", folder / "bccd-tiny.pt", out, "--resolution", 256)
     assert "yolov7-tiny: depth 1, width 0.25, 256 px" in done.stdout
     (found,) = json.loads(run("yoloforge", "predict", out, folder / "image.png", "--json").stdout)
@@ -158,7 +163,8 @@ def test_the_official_trainers_checkpoint_gives_its_recorded_detections(tmp_path
 
 
 def test_import_overwrites_only_an_earlier_import(tmp_path):
-    source, out = shared("oracles/official_checkpoint/bccd-tiny.pt"), tmp_path / "m.safetensors"
+    source = shared("oracles/official_checkpoint/bccd-tiny.pt")
+    out = tmp_path / "m.safetensors"
     for resolution in (128, 256):
         import_weights(source, out, resolution, names=None, cfg=None)
     assert read_spec(out).resolution == 256

@@ -32,10 +32,11 @@ def test_classes_are_matched_by_name(head):
     source = used_network(replace(spec, classes=("cat", "hot dog", "owl")))
     target = Network(replace(spec, classes=("Owl", "fish", "hot_dog", "eel"), aux=True)).eval()
     loaded = transfer(weights_of(source), target)
-    theirs, ours = source(IMAGES).lead, target(IMAGES).lead
-    torch.testing.assert_close(ours[..., :-4], theirs[..., :-3])
-    torch.testing.assert_close(ours[..., [-4, -2]], theirs[..., [-1, -2]])
-    assert not torch.allclose(ours[..., -3], theirs[..., -3], atol=0.01)
+    before = source(IMAGES).lead
+    after = target(IMAGES).lead
+    torch.testing.assert_close(after[..., :-4], before[..., :-3])
+    torch.testing.assert_close(after[..., [-4, -2]], before[..., [-1, -2]])
+    assert not torch.allclose(after[..., -3], before[..., -3], atol=0.01)
     assert "afresh: aux.head, aux.widen." in loaded.summary
     assert "kept (2): Owl, hot_dog. Classes new (2): fish, eel." in loaded.summary
     assert "lead.widen.0.conv.weight" in loaded.whole
@@ -43,18 +44,17 @@ def test_classes_are_matched_by_name(head):
 
 
 def test_another_kind_of_head_starts_afresh_on_the_same_body():
-    source, target = used_network(small_spec()), Network(small_spec(anchor_free=True))
+    source = used_network(small_spec())
+    target = Network(small_spec(anchor_free=True))
     assert transfer(weights_of(source), target).summary.endswith("afresh: lead.head.")
     torch.testing.assert_close(target.neck.state_dict(), source.neck.state_dict())
 
 
 @pytest.mark.parametrize("changes", [{"name": "yolov7", "depth": 0.5}, {"anchor_free": True}])
 def test_an_exported_model_trains_on_from_where_it_was(tmp_path, changes):
-    """In training mode, where batch norm that was merely put back would ruin the outputs."""
-    exported, path = (
-        used_network(small_spec(aux=True, **changes)).fused(),
-        tmp_path / "w.safetensors",
-    )
+    """It is compared in training mode, where a blank batch norm would ruin the outputs."""
+    exported = used_network(small_spec(aux=True, **changes)).fused()
+    path = tmp_path / "w.safetensors"
     save_network(exported, path)
     read_weights(path).save(path)
     spec = inherit(small_spec(aux=True, **changes), StartingWeights.at(path).spec)
@@ -79,10 +79,8 @@ def test_the_weights_fix_the_architecture():
 
 
 def test_a_search_cannot_leave_the_weights_width():
-    search, model = (
-        SearchParams(trials=2, width=(0.125, 0.5)),
-        ModelParams(weights="w", width=0.125),
-    )
+    search = SearchParams(trials=2, width=(0.125, 0.5))
+    model = ModelParams(weights="w", width=0.125)
     with pytest.raises(ParamsError, match=r"search\.width: is 0\.5, but they need 0\.125"):
         check_start(Params(model=model, search=search), small_spec())
 

@@ -5,14 +5,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from yoloforge.models.assigners.matches import Candidates, SlotMatches, at_slots, in_pieces
-from yoloforge.models.decoders import CLASSES, MIN_FIT, OBJECTNESS, BoxDecoder
-from yoloforge.structures.boxes import centres_xy, iou, shape_fit, shape_iou, sizes_wh
+from yoloforge.models.assigners.matches import Candidates, SlotMatches, at_slots, in_chunks
+from yoloforge.models.decoders import CLASSES, OBJECTNESS, BoxDecoder
+from yoloforge.structures.boxes import MIN_FIT, centres_xy, iou, shape_fit, shape_iou, sizes_wh
 from yoloforge.structures.targets import Targets
 
 
-def _own_cells(decoder: BoxDecoder, targets: Targets) -> tuple[Tensor, Tensor]:
-    """Each box's centre in cells [batch, box, L, 2], and its cell's number [batch, box, L, 1]."""
+def _centre_cells(decoder: BoxDecoder, targets: Targets) -> tuple[Tensor, Tensor]:
+    """Return each box's centre in cells, and the index of the cell that holds it.
+
+    They are [batch, box, level, 2] and [batch, box, level, 1].
+    """
     centre = centres_xy(targets.boxes)[:, :, None] / decoder.strides[:, None]
     cell = torch.minimum(centre.long(), decoder.cells_wh - 1)
     return centre, (cell[..., 1] * decoder.cells_wh[:, 0] + cell[..., 0])[..., None]
@@ -21,45 +24,49 @@ def _own_cells(decoder: BoxDecoder, targets: Targets) -> tuple[Tensor, Tensor]:
 def candidates_for(
     decoder: BoxDecoder, targets: Targets, *, coarse: bool, rescue: bool = False
 ) -> Candidates:
-    """For each anchor that fits a box: the cell of the box's centre, and neighbours of that cell.
+    """Return each box's candidates: its centre's cell and neighbours, for each anchor that fits.
 
     The neighbours are the two nearest, or all four if `coarse`. With `rescue`, a box that fits no
     anchor uses the one that it fits best, and so is still learnt.
     """
-    fit = shape_fit(
-        sizes_wh(targets.boxes), decoder.anchors_wh.flatten(0, 1)
-    )  # [batch, box, L x A]
+    anchors_wh = decoder.anchors_wh.flatten(0, 1)
+    fit = shape_fit(sizes_wh(targets.boxes), anchors_wh)  # [batch, box, level x anchor]
     fits = fit > MIN_FIT
     if rescue:
         fits = fits | (fit == fit.amax(-1, keepdim=True))
     fits = (fits & targets.valid[..., None]).unflatten(-1, decoder.first_slot.shape)
 
-    (centre, own), columns = _own_cells(decoder, targets), decoder.cells_wh[:, 0]
-    can_go_back, can_go_on = centre > 1, decoder.cells_wh - centre > 1
-    step = torch.stack([torch.ones_like(columns), columns], 1)  # to the next cell in x, and in y
+    centre, cell_index = _centre_cells(decoder, targets)
+    has_previous = centre > 1
+    has_next = decoder.cells_wh - centre > 1
+    columns = decoder.cells_wh[:, 0]
+    step = torch.stack([torch.ones_like(columns), columns], 1)  # The next cell in x, and in y.
     if coarse:
-        cells, allowed = [own - step, own + step], [can_go_back, can_go_on]
+        cells = [cell_index - step, cell_index + step]
+        allowed = [has_previous, has_next]
     else:
-        back, on = can_go_back & (centre % 1 < 0.5), can_go_on & (centre % 1 > 0.5)
-        cells, allowed = [torch.where(back, own - step, own + step)], [back | on]
+        takes_previous = has_previous & (centre % 1 < 0.5)
+        takes_next = has_next & (centre % 1 > 0.5)
+        cells = [torch.where(takes_previous, cell_index - step, cell_index + step)]
+        allowed = [takes_previous | takes_next]
 
-    always = torch.ones_like(own, dtype=torch.bool)
-    slots = decoder.first_slot[..., None] + torch.cat([own, *cells], -1)[..., None, :]
+    always = torch.ones_like(cell_index, dtype=torch.bool)
+    slots = decoder.first_slot[..., None] + torch.cat([cell_index, *cells], -1)[..., None, :]
     valid = fits[..., None] & torch.cat([always, *allowed], -1)[..., None, :]
     return Candidates((slots * valid).flatten(2), valid.flatten(2))
 
 
-class _Offers(NamedTuple):
+class _CandidatePreds(NamedTuple):
     """What candidates predict, each [batch, box or 1, candidate, ...]."""
 
     boxes: Tensor
     probs: Tensor
     background_cost: Tensor
-    """The cross-entropy of the beliefs, were no class present."""
+    """The cross-entropy of `probs` against a target with no class present."""
     valid: Tensor
 
     @classmethod
-    def of(cls, decoder: BoxDecoder, logits: Tensor, candidates: Candidates) -> "_Offers":
+    def of(cls, decoder: BoxDecoder, logits: Tensor, candidates: Candidates) -> "_CandidatePreds":
         chosen = at_slots(logits, candidates.slots)
         probs = chosen[..., CLASSES].sigmoid().mul_(chosen[..., OBJECTNESS, None].sigmoid())
         probs = probs.sqrt_().clamp_(1e-7, 1 - 1e-7)
@@ -69,71 +76,82 @@ class _Offers(NamedTuple):
         )
 
 
-def _choose(offers: _Offers, targets: Targets, top: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The heart of SimOTA (Ge et al., 2021): each box takes as many candidates as its IoUs earn.
+def _dynamic_k(
+    preds: _CandidatePreds, targets: Targets, top_k: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Choose each box's cheapest candidates, as many as its top IoUs sum to (Ge et al., 2021).
 
-    Gives the cost of every pair, each box's `top` cheapest candidates, and which it takes.
+    Return the cost of every pair, each box's `top_k` cheapest candidates, and which it takes.
     """
-    valid = offers.valid & targets.valid[..., None]
-    overlap = iou(targets.boxes[:, :, None], offers.boxes) * valid
-    in_own_class = offers.probs.take_along_dim(targets.classes[..., None, None], -1).squeeze(-1)
-    cross_entropy = offers.background_cost - in_own_class.logit()
-    cost = (cross_entropy - 3 * (overlap + 1e-8).log()).where(valid, torch.inf)
+    valid = preds.valid & targets.valid[..., None]
+    ious = iou(targets.boxes[:, :, None], preds.boxes) * valid
+    gt_class_probs = preds.probs.take_along_dim(targets.classes[..., None, None], -1).squeeze(-1)
+    cross_entropy = preds.background_cost - gt_class_probs.logit()
+    cost = (cross_entropy - 3 * (ious + 1e-8).log()).where(valid, torch.inf)
 
-    top = min(top, cost.shape[-1])
-    earned = overlap.topk(top).values.sum(-1, keepdim=True).floor().clamp(min=1)
-    cheapest = cost.topk(top, largest=False).indices
-    taken = (torch.arange(top, device=cost.device) < earned) & valid.gather(-1, cheapest)
+    top_k = min(top_k, cost.shape[-1])
+    dynamic_k = ious.topk(top_k).values.sum(-1, keepdim=True).floor().clamp(min=1)
+    cheapest = cost.topk(top_k, largest=False).indices
+    taken = (torch.arange(top_k, device=cost.device) < dynamic_k) & valid.gather(-1, cheapest)
     return cost, cheapest, taken
 
 
 def simota(
-    decoder: BoxDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top: int
+    decoder: BoxDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top_k: int
 ) -> SlotMatches:
-    """Each box chooses among its own candidates. A contested slot goes to the cheapest taker."""
+    """Assign by SimOTA among each box's own candidates. A shared slot goes to the cheapest box."""
     candidates = candidates_for(decoder, targets, coarse=coarse, rescue=True)
-    cost, cheapest, taken = _choose(_Offers.of(decoder, logits, candidates), targets, top)
+    cost, cheapest, taken = _dynamic_k(
+        _CandidatePreds.of(decoder, logits, candidates), targets, top_k
+    )
     chosen = Candidates(candidates.slots.gather(-1, cheapest), taken)
     return chosen.resolve_conflicts(cost.gather(-1, cheapest), logits.shape[1])
 
 
 def simota_shared(
-    decoder: BoxDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top: int
+    decoder: BoxDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top_k: int
 ) -> SlotMatches:
-    """As in the YOLOv7 release: each box chooses among the candidates of all its image's boxes.
+    """Assign by SimOTA among the candidates of all an image's boxes, as the YOLOv7 release does.
 
-    A slot that two boxes nominate is in the pool twice. An entry that two boxes take goes to the
-    cheapest of all boxes. Time grows with the square of the number of boxes.
+    A slot that is a candidate of two boxes is in the pool twice. An entry that two boxes take goes
+    to the cheapest of all boxes. Time grows with the square of the number of boxes.
     """
     pool = candidates_for(decoder, targets, coarse=coarse).as_matches()
-    offers = _Offers.of(decoder, logits, Candidates(pool.slots[:, None], pool.positive[:, None]))
-    takers, taker, cheapest_box = (torch.zeros_like(pool.slots) for _ in range(3))
-    lowest = torch.full_like(pool.slots, torch.inf, dtype=logits.dtype)
-    for first, piece in in_pieces(targets, pool.slots.shape[1]):
-        cost, cheapest, taken = _choose(offers, piece, top)
+    preds = _CandidatePreds.of(
+        decoder, logits, Candidates(pool.slots[:, None], pool.positive[:, None])
+    )
+    taker_count = torch.zeros_like(pool.slots)
+    taker = torch.zeros_like(pool.slots)
+    cheapest_box = torch.zeros_like(pool.slots)
+    lowest_cost = torch.full_like(pool.slots, torch.inf, dtype=logits.dtype)
+    for first, chunk in in_chunks(targets, pool.slots.shape[1]):
+        cost, cheapest, taken = _dynamic_k(preds, chunk, top_k)
         takes = torch.zeros_like(cost).scatter_(-1, cheapest, taken.float())  # [batch, box, entry]
-        count, (least, box) = takes.sum(1).long(), cost.min(1)
-        takers, taker = takers + count, torch.where(count > 0, first + takes.argmax(1), taker)
-        cheapest_box = torch.where(least < lowest, first + box, cheapest_box)
-        lowest = torch.minimum(least, lowest)
-    return SlotMatches(pool.slots, torch.where(takers > 1, cheapest_box, taker), takers > 0)
+        count = takes.sum(1).long()
+        taker_count = taker_count + count
+        taker = torch.where(count > 0, first + takes.argmax(1), taker)
+        chunk_cost, chunk_box = cost.min(1)
+        cheapest_box = torch.where(chunk_cost < lowest_cost, first + chunk_box, cheapest_box)
+        lowest_cost = torch.minimum(chunk_cost, lowest_cost)
+    gt_index = torch.where(taker_count > 1, cheapest_box, taker)
+    return SlotMatches(pool.slots, gt_index, taker_count > 0)
 
 
 def static(
-    decoder: BoxDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top: int
+    decoder: BoxDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top_k: int
 ) -> SlotMatches:
-    """YOLOv5's rule: every candidate is a positive, whatever is predicted."""
+    """Make every candidate a positive, whatever is predicted, as YOLOv5 does."""
     return candidates_for(decoder, targets, coarse=coarse).as_matches()
 
 
 def best_anchor(
-    decoder: BoxDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top: int
+    decoder: BoxDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top_k: int
 ) -> SlotMatches:
-    """YOLOv2's rule: one slot, at the box's centre, for the anchor most like it in shape.
+    """Give each box one slot, at its centre, for the anchor most like it, as YOLOv2 does.
 
     Of boxes that want the same slot, the last keeps it, as in Darknet.
     """
     best = shape_iou(sizes_wh(targets.boxes), decoder.anchors_wh.flatten(0, 1)).argmax(-1, True)
-    slots = (decoder.first_slot + _own_cells(decoder, targets)[1]).flatten(2).gather(-1, best)
+    slots = (decoder.first_slot + _centre_cells(decoder, targets)[1]).flatten(2).gather(-1, best)
     order = torch.arange(slots.shape[1], dtype=logits.dtype, device=slots.device)[:, None]
     return Candidates(slots, targets.valid[..., None]).resolve_conflicts(-order, logits.shape[1])

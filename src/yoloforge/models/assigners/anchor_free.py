@@ -1,4 +1,4 @@
-"""Assigners for the anchor-free head. A box nominates the 5x5 cells at its centre on each level."""
+"""Assigners for the anchor-free head."""
 
 import torch
 from torch import Tensor
@@ -14,13 +14,16 @@ _ATSS_NEAREST = 9
 
 
 def candidates_for(decoder: PointDecoder, targets: Targets) -> Candidates:
-    """At the edge of the grid the window moves inward, so that it always has the nearest cells."""
-    own = (
-        centres_xy(targets.boxes)[:, :, None] / decoder.strides[:, None]
-    ).long()  # [B, box, L, 2]
-    first = torch.minimum(own - _WINDOW // 2, decoder.cells_wh - _WINDOW).clamp(min=0)
-    steps = torch.arange(_WINDOW, device=own.device)
-    column, row = first[..., 0, None, None] + steps, first[..., 1, None, None] + steps[:, None]
+    """Return each box's candidates: the 5x5 cells around its centre, on each level.
+
+    At the edge of a map the window moves inward, so that it always has the nearest cells.
+    """
+    centre = centres_xy(targets.boxes)[:, :, None]
+    cell = (centre / decoder.strides[:, None]).long()  # [batch, box, level, 2]
+    first = torch.minimum(cell - _WINDOW // 2, decoder.cells_wh - _WINDOW).clamp(min=0)
+    steps = torch.arange(_WINDOW, device=cell.device)
+    column = first[..., 0, None, None] + steps
+    row = first[..., 1, None, None] + steps[:, None]
     columns, rows = decoder.cells_wh[:, :, None, None].unbind(1)
     valid = (column < columns) & (row < rows) & targets.valid[..., None, None, None]
     slots = decoder.first_slot[..., None] + row * columns + column
@@ -28,7 +31,7 @@ def candidates_for(decoder: PointDecoder, targets: Targets) -> Candidates:
 
 
 def _distances(decoder: PointDecoder, targets: Targets, slots: Tensor) -> Tensor:
-    """From each point to the four sides of its box: all positive for a point inside.
+    """Return each point's distances to the four sides of its box: all positive if it is inside.
 
     A box counts as a little over one cell wide and high at least, so that it holds some point.
     """
@@ -38,11 +41,12 @@ def _distances(decoder: PointDecoder, targets: Targets, slots: Tensor) -> Tensor
 
 
 def fcos(
-    decoder: PointDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top: int
+    decoder: PointDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top_k: int
 ) -> SlotMatches:
-    """Points near the centre, on the level that suits the farthest side (Tian et al., 2019)."""
+    """Take points near the centre, on the level that suits the box's reach (Tian et al., 2019)."""
     slots, valid = candidates_for(decoder, targets)
-    distances, level = _distances(decoder, targets, slots), decoder.level[slots]
+    distances = _distances(decoder, targets, slots)
+    level = decoder.level[slots]
     stride = decoder.strides[level]
     off_centre = (decoder.points(slots) - centres_xy(targets.boxes)[:, :, None]).abs().amax(-1)
     reach = distances.amax(-1) / (_FCOS_REACH_CELLS * stride)
@@ -54,43 +58,43 @@ def fcos(
 
 
 def atss(
-    decoder: PointDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top: int
+    decoder: PointDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top_k: int
 ) -> SlotMatches:
-    """Of each level's nine nearest anchors, those whose IoU stands out (Zhang et al., 2020)."""
+    """Take the nearest anchors whose IoU stands out, of nine on each level (Zhang et al., 2020)."""
     slots, valid = candidates_for(decoder, targets)
     off_centre = (decoder.points(slots) - centres_xy(targets.boxes)[:, :, None]).square().sum(-1)
     by_level = off_centre.where(valid, torch.inf).unflatten(-1, (len(decoder.levels), -1))
     nearest = by_level.argsort(dim=-1, stable=True)[..., :_ATSS_NEAREST]
     slots, valid = (t.view_as(by_level).gather(-1, nearest).flatten(2) for t in (slots, valid))
 
-    overlap = iou(targets.boxes[:, :, None], decoder.anchor_boxes(slots)) * valid
+    ious = iou(targets.boxes[:, :, None], decoder.anchor_boxes(slots)) * valid
     count = valid.sum(-1, keepdim=True).clamp(min=2)
-    mean = overlap.sum(-1, keepdim=True) / count
-    deviation = (((overlap - mean) * valid).square().sum(-1, keepdim=True) / (count - 1)).sqrt()
+    mean = ious.sum(-1, keepdim=True) / count
+    deviation = (((ious - mean) * valid).square().sum(-1, keepdim=True) / (count - 1)).sqrt()
     inside = valid & (_distances(decoder, targets, slots).amin(-1) > 0)
-    # Never above the best, or a box whose anchors all overlap it alike could get none.
-    bar = torch.minimum(mean if coarse else mean + deviation, (overlap * inside).amax(-1, True))
-    taken = inside & (overlap >= bar * (1 - 1e-5))
-    return Candidates(slots, taken).resolve_conflicts(-overlap, logits.shape[1])
+    # The threshold stops at the best IoU, or a box whose anchors all have the same could get none.
+    threshold = torch.minimum(mean if coarse else mean + deviation, (ious * inside).amax(-1, True))
+    taken = inside & (ious >= threshold * (1 - 1e-5))
+    return Candidates(slots, taken).resolve_conflicts(-ious, logits.shape[1])
 
 
 def task_aligned(
-    decoder: PointDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top: int
+    decoder: PointDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top_k: int
 ) -> SlotMatches:
-    """The points that already predict both class and place best (Feng et al., 2021)."""
+    """Take the points that already predict both class and box best (Feng et al., 2021)."""
     slots, valid = candidates_for(decoder, targets)
     valid = valid & (_distances(decoder, targets, slots).amin(-1) > 0)
-    predicted = at_slots(decoder.boxes(logits), slots)
-    overlap = complete_iou(predicted, targets.boxes[:, :, None]).clamp(min=0)
+    pred_boxes = at_slots(decoder.boxes(logits), slots)
+    ious = complete_iou(pred_boxes, targets.boxes[:, :, None]).clamp(min=0)
     image = torch.arange(len(logits), device=logits.device)[:, None, None]
-    belief = logits[..., POINT_CLASSES][image, slots, targets.classes[..., None]].sigmoid()
-    alignment = (belief.sqrt() * overlap**6).where(valid, -1)
+    gt_class_probs = logits[..., POINT_CLASSES][image, slots, targets.classes[..., None]].sigmoid()
+    alignment = (gt_class_probs.sqrt() * ious**6).where(valid, -1)
 
-    best = alignment.argsort(dim=-1, descending=True, stable=True)[..., :top]
-    slots, valid, overlap, alignment = (
-        t.gather(-1, best) for t in (slots, valid, overlap, alignment)
-    )
-    matches = Candidates(slots, valid).resolve_conflicts(-overlap, logits.shape[1])
-    overlap, alignment = (t * matches.positive.view_as(t) for t in (overlap, alignment))
-    soft_targets = alignment / alignment.amax(-1, True).clamp(min=1e-30) * overlap.amax(-1, True)
+    best = alignment.argsort(dim=-1, descending=True, stable=True)[..., :top_k]
+    slots, valid, ious, alignment = (t.gather(-1, best) for t in (slots, valid, ious, alignment))
+    matches = Candidates(slots, valid).resolve_conflicts(-ious, logits.shape[1])
+    positive = matches.positive.view_as(valid)
+    ious = ious * positive
+    alignment = alignment * positive
+    soft_targets = alignment / alignment.amax(-1, True).clamp(min=1e-30) * ious.amax(-1, True)
     return matches._replace(soft_targets=soft_targets.flatten(1))

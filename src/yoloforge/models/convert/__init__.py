@@ -1,1 +1,1 @@
-"""Reads other projects' weights safely, and carries weights into a new network."""
+"""Safe readers of other projects' weights, and the transfer of weights into a new network."""

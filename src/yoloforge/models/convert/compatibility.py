@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from yoloforge.config.catalogue import PUBLISHED
 from yoloforge.config.schema import SWITCHES, ModelParams, Params
 from yoloforge.config.search_space import shapes
 from yoloforge.errors import ParamsError, listing
-from yoloforge.models.architectures import PUBLISHED
 from yoloforge.models.convert.transfer import transfer
 from yoloforge.models.cost import parts_of
-from yoloforge.models.network import backbone_of, build_meta_model, is_within
+from yoloforge.models.families.registry import arch_of
+from yoloforge.models.network import backbone_of, build_meta_model, class_tower_width, is_within
 from yoloforge.models.spec import ModelSpec
 from yoloforge.models.weights import Weights
 
@@ -20,23 +21,26 @@ _SIZES = ("name", "depth", "width", "compound", "backbone")
 
 
 def fixed_settings(source: ModelSpec) -> dict[str, Any]:
-    """The `model.*` settings that follow from weights with this card."""
+    """Return the `model.*` settings that weights with this spec dictate."""
     is_timm_alone = source.backbone and not source.classes
     return {name: getattr(source, name) for name in (["backbone"] if is_timm_alone else _SIZES)}
 
 
 def inherit(spec: ModelSpec, source: ModelSpec | None) -> ModelSpec:
-    """Fills in what the settings leave open with what the source's weights need."""
+    """Fill in what the settings leave open with what the source's weights need."""
     if source is None:
         return spec
     changes: dict[str, Any] = source.switches | spec.switches
     if source.anchor_free and spec.anchor_free:
-        changes["class_tower"] = source.class_tower_width
+        changes["class_tower"] = class_tower_width(source)
     return replace(spec, **changes, darknet_reorg=source.darknet_reorg)
 
 
 def check_start(params: Params, source: ModelSpec | None) -> None:
-    """All that can be checked before the dataset is read. `source` is the starting weights'."""
+    """Raise if the settings do not suit the starting weights, whose spec is `source`.
+
+    This is all that can be checked before the dataset is read.
+    """
     model = params.model
     if source and model.weights:
         check_agreement(model, source)
@@ -53,18 +57,21 @@ def check_start(params: Params, source: ModelSpec | None) -> None:
 
 
 def check_agreement(model: ModelParams, source: ModelSpec, where: str = "model") -> None:
+    """Raise if the settings build other layers than those of the weights with spec `source`."""
+
     def layers(spec: ModelSpec) -> object:
         if source.classes:
-            return spec.name, spec.backbone, spec.arch
+            return spec.name, spec.backbone, arch_of(spec)
         with torch.device("meta"):
             return spec.backbone or repr(backbone_of(spec))
 
-    if layers(inherit(ModelSpec.of(model, source.classes, source.anchors), source)) == layers(
-        source
-    ):
+    spec = inherit(ModelSpec.of(model, source.classes, source.anchors), source)
+    if layers(spec) == layers(source):
         return
     chosen = [name for name in SWITCHES if getattr(model, name) is not None]
-    needed = fixed_settings(source) | {n: getattr(source.arch, n, None) for n in chosen}
+    needed = fixed_settings(source) | {
+        name: getattr(arch_of(source), name, None) for name in chosen
+    }
     lines = [
         f"{where}.{name}: is {json.dumps(getattr(model, name))}, but they need {json.dumps(value)}"
         for name, value in needed.items()
@@ -74,7 +81,10 @@ def check_agreement(model: ModelParams, source: ModelSpec, where: str = "model")
 
 
 def check_frozen(spec: ModelSpec, parts: tuple[str, ...], source: ModelSpec | None) -> None:
-    """Only what was trained can be frozen. Short of a whole detector, that is the backbone."""
+    """Raise if a part to freeze is unknown or untrained, or if the lead head is all frozen.
+
+    Unless the start is a whole detector, only the backbone counts as trained.
+    """
     if not parts:
         return
     network = build_meta_model(spec)
@@ -83,7 +93,8 @@ def check_frozen(spec: ModelSpec, parts: tuple[str, ...], source: ModelSpec | No
     if source and source.classes:
         trained = transfer(Weights(source, build_meta_model(source).state_dict()), network).whole
     for part in parts:
-        if not (within := {name for name in names if is_within(name, part)}):
+        within = {name for name in names if is_within(name, part)}
+        if not within:
             raise ParamsError(
                 f"train.freeze: this model has no part {part!r}. Use backbone, neck, or any of "
                 + ", ".join(parts_of(network))

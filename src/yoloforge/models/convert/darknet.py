@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from yoloforge.config.catalogue import PUBLISHED, Anchors, from_cells, head_of
 from yoloforge.errors import ModelError
-from yoloforge.models.architectures import PUBLISHED, Anchors, from_cells
 from yoloforge.models.layers import Conv
-from yoloforge.models.network import Network, build_meta_model
+from yoloforge.models.network import build_meta_model, build_network
 from yoloforge.models.spec import ModelSpec
 from yoloforge.models.weights import Weights
 
@@ -37,20 +37,22 @@ _COCO_ANCHORS = from_cells(
     0.57273, 0.677385, 1.87446, 2.06253, 3.33843, 5.47434, 7.88282, 3.52778, 9.77052, 9.16828
 )
 
-_FAMILY = PUBLISHED["yolov2"]
+_YOLOV2 = PUBLISHED["yolov2"]
 _SPEC = ModelSpec(
     name="yolov2",
-    resolution=_FAMILY.resolution,
+    resolution=_YOLOV2.resolution,
     classes=("",),
-    anchors=_FAMILY.anchors,
+    anchors=_YOLOV2.anchors,
     darknet_reorg=True,
 )
 
 
 def read_darknet(path: Path) -> Weights:
-    values, one_class = _floats(path), build_meta_model(_SPEC)
+    """Read a YOLOv2, or its backbone, from a .weights file."""
+    values = _floats(path)
+    one_class = build_meta_model(_SPEC)
     if len(values) == _count(one_class.backbone):
-        backbone = Network(_SPEC).backbone
+        backbone = build_network(_SPEC).backbone
         _fill(backbone, values)
         return Weights.of_backbone(_SPEC.of_backbone(), backbone)
 
@@ -64,13 +66,14 @@ def read_darknet(path: Path) -> Weights:
         )
     count = 1 + further_classes
     classes = _NAMES.get(count, tuple(map(str, range(count))))
-    anchors = _COCO_ANCHORS if count == 80 else _FAMILY.anchors
-    network = Network(replace(_SPEC, classes=classes, anchors=anchors))
+    anchors = _COCO_ANCHORS if count == 80 else _YOLOV2.anchors
+    network = build_network(replace(_SPEC, classes=classes, anchors=anchors))
     _fill(network, values)
     return Weights(network.spec, network.state_dict())
 
 
 def _floats(path: Path) -> Tensor:
+    """Return the file's values, without its header of 16 or 20 bytes."""
     content = path.read_bytes()
     major, minor = (int.from_bytes(content[at : at + 4], "little") for at in (0, 4))
     has_long_counter = 10 * major + minor >= 2 and max(major, minor) < 1000
@@ -79,6 +82,7 @@ def _floats(path: Path) -> Tensor:
 
 
 def _in_file_order(module: nn.Module) -> Iterator[Tensor]:
+    """Yield the module's tensors in the order in which Darknet writes them."""
     if isinstance(module, Conv):
         state = module.state_dict()
         yield from (state[f"norm.{n}"] for n in ("bias", "weight", "running_mean", "running_var"))
@@ -100,8 +104,13 @@ def _fill(module: nn.Module, values: Tensor) -> None:
         tensor.copy_(piece.view_as(tensor))
 
 
-def read_anchors(cfg: Path) -> Anchors:
-    """From the `anchors` line of the .cfg file that a model was trained with."""
+def takes_cfg_anchors(spec: ModelSpec) -> bool:
+    """Return whether the model has the head whose anchors a Darknet .cfg file lists."""
+    return head_of(spec) == _YOLOV2.head
+
+
+def read_cfg_anchors(cfg: Path) -> Anchors:
+    """Read the `anchors` line of the .cfg file that a model was trained with."""
     lines = re.findall(r"(?mi)^\s*anchors\s*=([^#;\n]*)", cfg.read_text("utf-8-sig", "replace"))
     cells = [float(number) for number in re.findall(r"\d*\.?\d+", " ".join(lines))]
     if len(cells) != 10 or not all(cells):

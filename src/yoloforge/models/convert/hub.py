@@ -3,6 +3,7 @@
 from functools import cache
 
 import timm
+import torch
 from huggingface_hub import try_to_load_from_cache
 
 from yoloforge.errors import ModelError
@@ -18,12 +19,15 @@ class DownloadError(ModelError):
 
 @cache
 def download_backbone(name: str) -> Weights:
-    feature_indices(name)  # so that a wrong name is not taken for a missing network
+    """Return a timm backbone's pretrained weights, from Hugging Face or this machine's cache."""
+    feature_indices(name)  # This raises for a wrong name, which is no failed download.
     console.say(f"Fetching {name} from Hugging Face, unless it is in this machine's cache.")
     try:
-        timm.create_model(name, pretrained=True)  # a backbone alone would pass over missing weights
-        backbone = TimmBackbone(name, download=True)
-    except Exception as error:  # the hub's and its HTTP client's have no narrower base in common
+        with torch.random.fork_rng(devices=[]):
+            # Only the whole classifier loads strictly. A backbone would pass over missing weights.
+            timm.create_model(name, pretrained=True)
+            backbone = TimmBackbone(name, download=True)
+    except Exception as error:  # The hub's errors and its HTTP client's share no narrower base.
         cause = str(error).partition("\n")[0]
         if _is_in_cache(name):
             raise ModelError(

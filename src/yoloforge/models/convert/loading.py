@@ -16,12 +16,12 @@ _READERS = {
     ".pt": read_official,
     ".pth": read_official,
     ".weights": read_darknet,
-    ".23": read_darknet,  # the backbone is published as darknet19_448.conv.23
+    ".23": read_darknet,  # The backbone is published as darknet19_448.conv.23.
 }
 
 
 def read_weights(path: Path) -> Weights:
-    """In the form that trains."""
+    """Read a weights file of any supported kind, and return it unfused, ready to train."""
     if not path.is_file():
         raise ModelError(f"{path}: no such file")
     if path.suffix.lower() not in _READERS:
@@ -36,14 +36,15 @@ def read_weights(path: Path) -> Weights:
 
 
 def starting_weights(model: ModelParams) -> Weights | None:
-    """Those of `model.weights`, or else of `model.backbone`, or else none."""
+    """Return the weights of `model.weights`, or else of `model.backbone`, or else None."""
     if model.weights:
         weights = read_weights(Path(model.weights))
         if model.weights.lower().endswith(".weights") and weights.spec.classes:
             console.say(f"{ASSUMPTION} For your own, start from what `yoloforge import` makes.")
         return replace(weights, spec=replace(weights.spec, resolution=model.resolution))
     if model.backbone:
-        from yoloforge.models.convert.hub import download_backbone  # timm takes seconds to load
+        # Importing timm takes seconds, so only a model that needs it does so.
+        from yoloforge.models.convert.hub import download_backbone
 
         return download_backbone(model.backbone)
     return None

@@ -1,4 +1,4 @@
-"""Reads a PyTorch zip file without running, or even importing, anything that its pickle names.
+"""A reader of PyTorch zip files that neither runs nor imports anything that their pickle names.
 
 Official YOLOv7 files hold whole module objects. Here each becomes a `ModuleStub`: its attributes,
 and the name of its class. Tensors are rebuilt by this module's own few lines.
@@ -18,7 +18,7 @@ from torch import Tensor
 from yoloforge.errors import ModelError
 
 _MOST_BYTES = 8 * 2**30
-"""Unpacked. The largest official checkpoint, with its optimiser, is a sixth of this."""
+"""The limit on a file's unpacked size: six times the largest official training checkpoint's."""
 
 _STORAGES = {
     "HalfStorage": torch.float16,
@@ -39,7 +39,7 @@ _UNNEEDED = {
 
 
 class ModuleStub:
-    """Stands in for an object of the class `kind`, and does nothing."""
+    """An inert stand-in for a pickled object of the class `kind`."""
 
     kind: ClassVar[str]
     state: Any = None
@@ -51,6 +51,7 @@ class ModuleStub:
         self.state = state
 
     def get(self, attribute: str) -> Any:
+        """Return an attribute of the pickled object, or None if it has no such attribute."""
         return self.state.get(attribute) if isinstance(self.state, dict) else None
 
 
@@ -65,7 +66,8 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, archive: zipfile.ZipFile, path: Path) -> None:
         (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
         super().__init__(archive.open(name))
-        self._path, folder = path, name.removesuffix(".pkl")
+        self._path = path
+        folder = name.removesuffix(".pkl")
         self._read: Callable[[str], bytearray] = cache(
             lambda key: bytearray(archive.read(f"{folder}/{key}"))
         )
@@ -94,11 +96,13 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, identifier: Any) -> Tensor:
         _, storage, key, *_ = identifier
-        content, dtype = self._read(key), _STORAGES[storage]
+        content = self._read(key)
+        dtype = _STORAGES[storage]
         return torch.frombuffer(content, dtype=dtype) if content else torch.empty(0, dtype=dtype)
 
 
 def read_inert(path: Path) -> Any:
+    """Unpickle a checkpoint, with a `ModuleStub` in place of each module object."""
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > _MOST_BYTES:
@@ -106,7 +110,7 @@ def read_inert(path: Path) -> Any:
             return _Unpickler(archive, path).load()
     except (ModelError, OSError):
         raise
-    except Exception as error:  # unpickling bad data can raise anything
+    except Exception as error:  # Unpickling bad data can raise anything.
         raise ModelError(
             f"{path}: damaged, or not saved by PyTorch 1.6 or later ({error}); fetch it again"
         ) from None

@@ -1,4 +1,4 @@
-"""Makes a model whose batch norm was folded away trainable again, with its outputs unchanged."""
+"""Batch norm put back into a fused model, so that it trains again, with its outputs unchanged."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from yoloforge.models.weights import Weights
 
 
 def as_conv_block(kernel: Tensor, bias: Tensor, eps: float) -> dict[str, Tensor]:
-    """The state of a `Conv` whose batch norm has seen no data, and only adds the bias."""
+    """Return the state of a `Conv` whose batch norm has seen no data, and only adds the bias."""
     return {
         "conv.weight": kernel,
         "norm.weight": torch.full_like(bias, 1 + eps).sqrt(),
@@ -23,7 +23,10 @@ def as_conv_block(kernel: Tensor, bias: Tensor, eps: float) -> dict[str, Tensor]
 
 
 def unfuse(weights: Weights) -> Weights:
-    """RepConv's branches and the implicit vectors cannot be told apart again, so they stay out."""
+    """Return the weights with a blank batch norm in each fused `Conv`.
+
+    RepConv's branches and the implicit vectors cannot be told apart again, so they stay fused.
+    """
     if not weights.spec.fused:
         return weights
     spec = replace(weights.spec, fused=False, rep_conv="nowhere", implicit=False)
@@ -41,12 +44,13 @@ def _is_blank(norm: nn.BatchNorm2d) -> bool:
 
 
 def has_blank_norms(weights: Weights) -> bool:
+    """Return whether some batch norm has the statistics of no data."""
     return any(k.endswith("running_var") and v.eq(1).all() for k, v in weights.tensors.items())
 
 
 @torch.no_grad()
 def measure_blank_norms(network: Network, images: Tensor) -> None:
-    """Gives each batch norm that has seen no data the statistics of `images`, to no effect.
+    """Give each blank batch norm the statistics of `images`, without changing its output.
 
     Training normalises by each batch's statistics. With those of no data in their place, its
     first step would rescale every channel, and the model would be lost.

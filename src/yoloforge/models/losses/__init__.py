@@ -1,1 +1,1 @@
-"""One loss for each kind of head."""
+"""Detection losses. A family says which one its head learns from, and with which gains."""

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from yoloforge.config.catalogue import AssignerName
+from yoloforge.config.schema import LossParams
 from yoloforge.models.assigners import anchor_based, anchor_free
 from yoloforge.models.assigners.matches import Assigner, SlotMatches
 from yoloforge.models.decoders import BoxDecoder
-from yoloforge.models.network import Logits
+from yoloforge.models.heads import Logits
 from yoloforge.structures.targets import Targets
 
 ASSIGNERS: dict[AssignerName, Assigner] = {
@@ -27,13 +28,27 @@ ASSIGNERS: dict[AssignerName, Assigner] = {
 
 
 class Gains(NamedTuple):
+    """The weight of each term of a loss, and of the auxiliary head's terms as a whole."""
+
     box: float
     objectness: float
     classes: float
     aux: float
 
+    @classmethod
+    def of(cls, params: LossParams, *, box: float, objectness: float, classes: float) -> "Gains":
+        """Return the gains that the settings give, with these defaults for the others."""
+        return cls(
+            params.box or box,
+            params.objectness or objectness,
+            params.classes or classes,
+            params.aux,
+        )
+
 
 class Assignment(NamedTuple):
+    """The matches of the lead head, and of any auxiliary one."""
+
     lead: SlotMatches
     aux: SlotMatches | None
 
@@ -44,30 +59,35 @@ class HeadTargets(NamedTuple):
     targets: Targets
     matches: SlotMatches
     ignored: Tensor
-    """[batch, slot]: neither object nor background, unless matched."""
+    """The mask [batch, slot] of slots that are neither object nor background, unless matched."""
     warming_up: Tensor
-    """A scalar: 1 while the learning rate rises, and then 0."""
+    """A scalar that is 1 while the learning rate rises, and then 0."""
 
 
 class Loss(nn.Module, ABC):
-    """Gives the box, objectness and class terms as one tensor, with their gains applied."""
+    """A detection loss, which gives its box, objectness and class terms with their gains."""
 
     term_gains: Tensor
 
     def __init__(self, decoder: BoxDecoder, assigner: AssignerName, gains: Gains) -> None:
         super().__init__()
-        self.decoder, self.assigner, self.aux_gain = decoder, assigner, gains.aux
+        self.decoder = decoder
+        self.assigner = assigner
+        self.aux_gain = gains.aux
         self.register_buffer("term_gains", torch.tensor(gains[:3]), persistent=False)
 
     @torch.no_grad()
     def assign(self, logits: Logits, targets: Targets) -> Assignment:
-        """Lead-guided, coarse to fine: the lead head's predictions choose for both heads."""
+        """Match slots to boxes for both heads, by the lead head's predictions.
+
+        This is YOLOv7's coarse-to-fine lead-guided assignment.
+        """
         assign = partial(ASSIGNERS[self.assigner], self.decoder, logits.lead, targets)
         if logits.aux is None:
-            return Assignment(assign(coarse=False, top=10), None)
+            return Assignment(assign(coarse=False, top_k=10), None)
         # The release doubles the lead head's positives too, which costs accuracy in short runs.
-        lead_top = 20 if self.assigner == "simota-shared" else 10
-        return Assignment(assign(coarse=False, top=lead_top), assign(coarse=True, top=20))
+        lead_top_k = 20 if self.assigner == "simota-shared" else 10
+        return Assignment(assign(coarse=False, top_k=lead_top_k), assign(coarse=True, top_k=20))
 
     def forward(
         self, logits: Logits, targets: Targets, assignment: Assignment, warming_up: Tensor
@@ -83,14 +103,15 @@ class Loss(nn.Module, ABC):
 
     @abstractmethod
     def _terms(self, logits: Tensor, head_targets: HeadTargets) -> Tensor:
-        """The three terms for one head, without their gains."""
+        """Return the three terms for one head, without their gains."""
 
     def _ignored_slots(self, regions: Tensor) -> Tensor:
-        """[batch, region, 4] -> [batch, slot]: true where a slot's cell touches a region."""
+        """Return the mask [batch, slot] of slots whose cell touches a region [batch, region, 4]."""
         x1, y1, x2, y2 = regions[..., None].unbind(-2)
         levels = []
         for stride, rows, columns in self.decoder.levels:
-            top, left = (stride * torch.arange(n, device=regions.device) for n in (rows, columns))
+            top = stride * torch.arange(rows, device=regions.device)
+            left = stride * torch.arange(columns, device=regions.device)
             in_rows = (y1 < top + stride) & (y2 > top)
             in_columns = (x1 < left + stride) & (x2 > left)
             touched = in_rows.float().mT @ in_columns.float() > 0  # [batch, row, column]
@@ -99,15 +120,19 @@ class Loss(nn.Module, ABC):
 
 
 def on_slots(values: Tensor, matches: SlotMatches, slot_count: int) -> Tensor:
-    """[batch, pair] -> [batch, slot]: the largest value of a slot's positive pairs, or else -1."""
+    """Scatter values [batch, pair] to [batch, slot].
+
+    A slot gets the largest value of its positive pairs, or -1 if it has none.
+    """
     spread = values.new_full((len(values), slot_count), -1)
     return spread.scatter_reduce_(1, matches.slots, values.where(matches.positive, -1), "amax")
 
 
 def one_hot(classes: Tensor, count: int) -> Tensor:
-    """As PyTorch's, which reads the largest class back from the device."""
+    """Return a boolean one-hot encoding. PyTorch's reads the largest class back from the device."""
     return classes[..., None] == torch.arange(count, device=classes.device)
 
 
-def bce(logits: Tensor, wanted: Tensor) -> Tensor:
-    return F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
+def bce(logits: Tensor, target: Tensor) -> Tensor:
+    """Return the binary cross-entropy of each element."""
+    return F.binary_cross_entropy_with_logits(logits, target, reduction="none")

@@ -14,9 +14,10 @@ _BALANCE = {3: (4, 1, 0.4), 4: (4, 1, 0.25, 0.06)}
 
 
 class Yolov7Loss(Loss):
-    """Each term is a sum, divided by the number of positives, as in YOLOX. So the balance between
-    them depends on neither the input's size, nor the classes, nor the objects in an image.
+    """The loss for slots of box, objectness and class logits, under any decoder.
 
+    Each term is a sum, divided by the number of positives, as in YOLOX. So the balance between
+    them depends on neither the input's size, nor the classes, nor the objects in an image.
     With `per_level` they are the release's means instead, which are taken on each level apart.
     """
 
@@ -31,33 +32,33 @@ class Yolov7Loss(Loss):
         smoothing: float,
     ) -> None:
         super().__init__(decoder, assigner, gains)
-        self.per_level, self.smoothing = per_level, smoothing
-        balance = torch.tensor(_BALANCE[len(decoder.levels)]) / decoder.level.bincount()
-        self.register_buffer("slot_weights", balance[decoder.level], persistent=False)
+        self.per_level = per_level
+        self.smoothing = smoothing
+        if per_level:
+            balance = torch.tensor(_BALANCE[len(decoder.levels)]) / decoder.level.bincount()
+            self.register_buffer("slot_weights", balance[decoder.level], persistent=False)
 
     def _terms(self, logits: Tensor, head_targets: HeadTargets) -> Tensor:
         targets, matches, ignored, _ = head_targets
         matched = at_slots(logits, matches.slots)
-        for_box, for_objectness, for_classes = self._weights(
-            matches, matched[..., CLASSES].shape[-1]
-        )
-        boxes = targets.boxes.take_along_dim(matches.boxes[..., None], 1)
-        quality = complete_iou(self.decoder.boxes(matched, matches.slots), boxes)
-        box = ((1 - quality) * for_box).sum()
+        class_count = matched[..., CLASSES].shape[-1]
+        box_weights, objectness_weights, class_weights = self._weights(matches, class_count)
+        gt_boxes = targets.boxes.take_along_dim(matches.boxes[..., None], 1)
+        ciou = complete_iou(self.decoder.boxes(matched, matches.slots), gt_boxes)
+        box = ((1 - ciou) * box_weights).sum()
 
-        soft_targets = on_slots(quality.detach().clamp(min=0), matches, logits.shape[1])
-        counted = for_objectness * ((soft_targets >= 0) | ~ignored)
+        soft_targets = on_slots(ciou.detach().clamp(min=0), matches, logits.shape[1])
+        counted = objectness_weights * ((soft_targets >= 0) | ~ignored)
         objectness = (bce(logits[..., OBJECTNESS], soft_targets.clamp(min=0)) * counted).sum()
 
         class_logits = matched[..., CLASSES]
-        count = class_logits.shape[-1]
-        is_right = one_hot(targets.classes.gather(1, matches.boxes), count)
-        wanted = is_right * (1 - self.smoothing) + self.smoothing / 2
-        classes = (bce(class_logits, wanted).sum(-1) * for_classes).sum() * (count > 1)
-        return torch.stack([box, objectness, classes])
+        is_gt_class = one_hot(targets.classes.gather(1, matches.boxes), class_count)
+        class_targets = is_gt_class * (1 - self.smoothing) + self.smoothing / 2
+        classes = (bce(class_logits, class_targets).sum(-1) * class_weights).sum()
+        return torch.stack([box, objectness, classes * (class_count > 1)])
 
     def _weights(self, matches: SlotMatches, classes: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Of each pair's box, each slot's objectness, and each pair's classes."""
+        """Return the weights of each pair's box, each slot's objectness and each pair's classes."""
         if not self.per_level:
             each = 1 / matches.positive.sum().clamp(min=1)
             return matches.positive * each, each, matches.positive * each

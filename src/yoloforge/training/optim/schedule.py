@@ -1,4 +1,4 @@
-"""The rates that change, or are chosen, with the length of a run."""
+"""The schedules of the learning rate, the EMA and batch norm's momentum."""
 
 import math
 from dataclasses import dataclass
@@ -8,13 +8,18 @@ from torch import Tensor, nn
 
 from yoloforge.config.schema import ScheduleName, TrainParams
 
-_PUBLISHED_WARM_UP, _PUBLISHED_NORM_MOMENTUM = 1000, 0.03
+_PUBLISHED_WARM_UP = 1000
+_PUBLISHED_NORM_MOMENTUM = 0.03
 _FEW_STEPS = 100
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Ours is `linear`. It sizes all from the run's length, so short runs train as well as long."""
+    """The schedule of a run of so many steps.
+
+    The default, `linear`, sizes everything by the run's length, so short runs train as well as
+    long ones. The others are the papers'.
+    """
 
     steps: int
     lr: float
@@ -27,13 +32,16 @@ class Schedule:
         return cls(steps, params.lr, params.schedule, params.final_lr_factor, params.epochs)
 
     def rates(self, step: int) -> Tensor:
-        """The learning rate, the weight that this step has in the EMA, and 1 during warm-up."""
-        final, done, warm_up = self.final_lr_factor, step / self.steps, self.warm_up
+        """Return the learning rate, the step's weight in the EMA, and 1 in warm-up or else 0."""
+        final = self.final_lr_factor
+        done = step / self.steps
+        warm_up = self.warm_up
         match self.name:
             case "linear":
                 left = (self.steps - step) / max(1, self.steps - warm_up)
                 factor = min((step + 1) / warm_up, final + (1 - final) * left)
-                ema_weight = max(20 / self.steps, 8 / (step + 8))  # the second forgets the start
+                # The second term makes the average forget the initial weights.
+                ema_weight = max(20 / self.steps, 8 / (step + 8))
             case "yolov7":
                 factor = final + (1 - final) * (1 + math.cos(math.pi * done)) / 2
                 factor *= min(1, (step + 1) / warm_up)
@@ -46,13 +54,15 @@ class Schedule:
 
     @property
     def warm_up(self) -> int:
-        """In steps."""
+        """The number of steps over which the learning rate rises."""
         if self.name == "linear":
             return max(1, round(0.05 * self.steps))
-        return max(_PUBLISHED_WARM_UP, 3 * self.steps // self.epochs * (self.name == "yolov7"))
+        if self.name == "yolov7":
+            return max(_PUBLISHED_WARM_UP, 3 * self.steps // self.epochs)
+        return _PUBLISHED_WARM_UP
 
     def shortfall(self, *, from_detector: bool) -> str | None:
-        """A warning, if the run is too short to learn much."""
+        """Return a warning if the run is too short to learn much."""
         if self.name != "linear" and self.steps < 3 * self.warm_up:
             return (
                 f"the {self.name} schedule warms up for {self.warm_up:,} steps, and the run has "
@@ -64,6 +74,7 @@ class Schedule:
 
     @property
     def norm_momentum(self) -> float:
+        """Batch norm's momentum, which is higher in a short run so that its statistics settle."""
         for_short_runs = min(1, 20 / self.steps) if self.name == "linear" else 0
         return max(_PUBLISHED_NORM_MOMENTUM, for_short_runs)
 
