@@ -4,6 +4,7 @@ tests/released/make.py made the project, with that release's code.
 """
 
 import json
+import re
 import sys
 
 import pytest
@@ -129,6 +130,17 @@ def test_an_upgrade_keeps_what_the_user_wrote_and_a_second_changes_nothing(stale
 
     assert "up to date" in yoloforge("upgrade", cwd=stale).stdout
     assert contents(stale) == after
+
+
+@pytest.mark.xfail(strict=True, reason="a comment moves or is lost where the stage above changes")
+def test_an_upgrade_keeps_a_comment_above_each_stage(stale):
+    file = stale / "dvc.yaml"
+    commented = re.sub(r"(?m)^  (\w+):$", r"  # About \1.\n  \1:", file.read_text())
+    file.write_text(commented)
+    yoloforge("upgrade", cwd=stale)
+    comments = re.findall(r"  # About \w+\.\n  \w+:\n", commented)
+    assert len(comments) == 12
+    assert [comment for comment in comments if comment not in file.read_text()] == []
 
 
 def test_a_run_after_the_upgrade_keeps_the_splits_and_applies_the_fixes(rerun, released):
