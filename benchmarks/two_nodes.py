@@ -1,4 +1,4 @@
-"""The whole pipeline on a two-node Ray cluster with S3, while one node is killed and replaced.
+"""Runs the whole pipeline on a two-node Ray cluster with S3, and kills and replaces one node.
 
     python benchmarks/two_nodes.py WORK
 
@@ -24,7 +24,8 @@ from yoloforge.project import scaffold
 from yoloforge.utils import console
 from yoloforge.utils.processes import run_program
 
-S3, HEAD = "10.9.0.1", "10.9.0.2"
+S3 = "10.9.0.1"
+HEAD = "10.9.0.2"
 SECRETS = {name: secrets.token_hex(20) for name in ("AWS_SECRET_ACCESS_KEY", "RAY_AUTH_TOKEN")}
 SETTINGS = SECRETS | {
     "AWS_ACCESS_KEY_ID": "yoloforge",
@@ -42,7 +43,8 @@ def main() -> None:
         command = [*ISOLATED, "--map-root-user", "--net", sys.executable, *sys.argv]
         os.execvpe("unshare", command, ENVIRONMENT)
     os.environ.update(SETTINGS)
-    (work := Path(sys.argv[1]).resolve()).mkdir(parents=True)
+    work = Path(sys.argv[1]).resolve()
+    work.mkdir(parents=True)
     shell("mount -t tmpfs none /run; mkdir -p /tmp/ray; mount -t tmpfs none /tmp/ray")
     shell("ip link set lo up; ip link add lan type bridge; ip link set lan up")
     shell(f"ip address add {S3}/24 dev lan")
@@ -57,12 +59,13 @@ def main() -> None:
     other = start_node(work, "10.9.0.3")
     for folder in (alone, project):
         change(folder, CLUSTER)
-    (again := on_cluster(alone)).finish()
+    again = on_cluster(alone)
+    again.finish()
     check(again.output.count("Running stage") == 1, "Naming a cluster reruns nothing")
 
     run = on_cluster(project)
     for stage, address in (("search", "10.9.0.4"), ("train", "10.9.0.5")):
-        run.wait_until(lambda stage=stage: stage in run.stages and is_under_way())
+        run.wait_until(lambda stage=stage: stage in run.stages and has_checkpoint())
         other.kill()
         check(run.stages[-1] == stage, f"A node is killed in {stage}, after a checkpoint")
         other = start_node(work, address)
@@ -74,16 +77,16 @@ def main() -> None:
     check(fetched == [4, 4], "Each node holds the two label files and the two shards")
 
     change(project, {"train.workers": 4})
-    refuses(project, "each needs a CPU and the cluster has 2")
+    check_refusal(project, "each needs a CPU and the cluster has 2")
     change(project, {"train.workers": 2, "train.epochs": 3})
     package = shutil.copytree(Path(yoloforge.__file__).parent, work / "other/yoloforge")
     (package / "newer.py").write_text('"""Another version."""\n')
     start_node(work, "10.9.0.6", PYTHONPATH=str(package.parent))
-    refuses(project, "10.9.0.6 has yoloforge")
+    check_refusal(project, "10.9.0.6 has yoloforge")
 
     patterns = [part for secret in SECRETS.values() for part in ("-e", secret)]
-    found = subprocess.run(["grep", "-rlF", "-D", "skip", *patterns, work, "/tmp/ray"]).returncode
-    check(found == 1, "No secret is in a project, a log or the storage")
+    grep = subprocess.run(["grep", "-rlF", "-D", "skip", *patterns, work, "/tmp/ray"])
+    check(grep.returncode == 1, "No secret is in a project, a log or the storage")
 
 
 def shell(commands: str) -> None:
@@ -97,15 +100,17 @@ def check(holds: bool, claim: str) -> None:
 
 
 def change(project: Path, settings: dict) -> None:
-    (file := project / "params.yaml").write_text(scaffold.params_with(settings, file)[0])
+    file = project / "params.yaml"
+    file.write_text(scaffold.params_with(settings, file)[0])
 
 
 def on_cluster(project: Path) -> Repro:
     return Repro(project, AT_HEAD, dict(os.environ))
 
 
-def refuses(project: Path, words: str) -> None:
-    began, run = time.monotonic(), on_cluster(project)
+def check_refusal(project: Path, words: str) -> None:
+    began = time.monotonic()
+    run = on_cluster(project)
     failed = run.end() != 0 and "Traceback" not in run.output
     line = next((line.strip() for line in run.output.splitlines() if words in line), run.output)
     check(failed and words in line, f"Refused {time.monotonic() - began:.0f} s in: {line}")
@@ -116,13 +121,14 @@ def bucket() -> fs.FileSystem:
     return fs.S3FileSystem(endpoint_override=endpoint, region=region, allow_bucket_creation=True)
 
 
-def is_under_way() -> bool:
+def has_checkpoint() -> bool:
     selector = fs.FileSelector("bucket/yoloforge/checkpoints", allow_not_found=True, recursive=True)
     return any(entry.extension == "safetensors" for entry in bucket().get_file_info(selector))
 
 
 def start_s3(work: Path) -> None:
-    (folder := work / "s3").mkdir()
+    folder = work / "s3"
+    folder.mkdir()
     options = [f"-dir={folder}", f"-ip={S3}", "-master.telemetry=false", "-volume.max=100"]
     with (work / "s3.log").open("w") as log:
         command = ["weed", "server", "-s3", "-master.volumeSizeLimitMB=64", *options]
@@ -133,21 +139,28 @@ def start_s3(work: Path) -> None:
 
 
 def start_node(work: Path, address: str, **settings: str) -> subprocess.Popen:
-    """With one core. All but the head are killed whole with the process that this gives."""
-    cable, inside = f"to{address.rpartition('.')[2]}", ["nsenter", f"--net=/run/netns/{address}"]
+    """Start a one-core node, and return its process.
+
+    Killing that process kills the whole node, unless it is the head.
+    """
+    cable = f"to{address.rpartition('.')[2]}"
+    inside = ["nsenter", f"--net=/run/netns/{address}"]
     shell(
         f"ip netns add {address}; ip link add {cable} type veth peer name eth0 netns {address};"
         f"ip link set {cable} master lan up; {' '.join(inside)} sh -ec"
         f" 'ip link set lo up; ip address add {address}/24 dev eth0; ip link set eth0 up'"
     )
     node = f"exec yoloforge node --cpus 1 --ip {address}"
-    if address == HEAD:  # whose Ray the driver finds among the processes, and in /tmp/ray
-        walls, script = ["unshare", "--mount"], node
+    if address == HEAD:  # the driver must find the head's Ray among the processes, and in /tmp/ray
+        isolation = ["unshare", "--mount"]
+        script = node
     else:
-        walls, script = ISOLATED, f"mount -t tmpfs none /tmp/ray; {node} --join {HEAD}:6379"
-    command = [*inside, *walls, "sh", "-ec", f'mount -t tmpfs none "$0"; {script}']
+        isolation = ISOLATED
+        script = f"mount -t tmpfs none /tmp/ray; {node} --join {HEAD}:6379"
+    command = [*inside, *isolation, "sh", "-ec", f'mount -t tmpfs none "$0"; {script}']
     env = os.environ | settings | {"XDG_CACHE_HOME": str(work / address)}
-    with (log := work / f"{address}.log").open("w") as file:
+    log = work / f"{address}.log"
+    with log.open("w") as file:
         process = subprocess.Popen(
             [*command, work / "projects"], cwd="/", env=env, stdout=file, stderr=file
         )

@@ -1,10 +1,11 @@
-"""Two one-core workers against one, and the measurements that docs/scaling.md estimates from.
+"""Times two one-core workers against one, and measures what docs/scaling.md estimates from.
 
     python benchmarks/workers.py
 
 Both train on the same batches of the demo, on Ray Train, in turns. Start-up is left out.
 """
 
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -32,10 +33,13 @@ from yoloforge.training.loader.batch_loader import BatchLoader
 from yoloforge.training.step import Step
 from yoloforge.utils import console
 
-DEMOS, LARGER = ArchConfig(width=0.25, resolution=160), ArchConfig(width=0.5, resolution=320)
+DEMOS = ArchConfig(width=0.25, resolution=160)
+LARGER = ArchConfig(width=0.5, resolution=320)
 CASES = [(DEMOS, 16, 50), (DEMOS, 64, 12), (LARGER, 16, 12), (LARGER, 64, 8)]
-"""Model, batch and steps."""
-TURNS, WARM_UP, CPU = 3, 3, torch.device("cpu")
+"""The model, batch size and number of steps of each case."""
+TURNS = 3
+WARM_UP_STEPS = 3
+CPU = torch.device("cpu")
 
 
 def main() -> None:
@@ -44,11 +48,10 @@ def main() -> None:
         write_dataset(audit(DataParams(source="data/demo.yaml")), scratch / "dataset")
         with local_ray(gpus=0):
             turns = console.track(range(TURNS), "Turn", TURNS)
-            one, two = np.array([[speeds(n, scratch) for n in (1, 2)] for _ in turns]).swapaxes(
-                0, 1
-            )
+            by_turn = [[speeds(workers, scratch) for workers in (1, 2)] for _ in turns]
+        one, two = np.array(by_turn).swapaxes(0, 1)
         medians = np.median([one, two, two / one], axis=1).T.tolist()
-        rows = [(str(m), batch, *own) for (m, batch, _), own in zip(CASES, medians, strict=True)]
+        rows = [(str(m), batch, *row) for (m, batch, _), row in zip(CASES, medians, strict=True)]
         console.table(["yolov7-tiny", "batch", "one worker, images/s", "two", "ratio"], rows)
         rows = [(n, *costs(job_of(ArchConfig(name=n), scratch))) for n in ("yolov7-tiny", "yolov7")]
     header = "s/image", "GFLOPs/image", "s/step", "GFLOPs/step", "operators", "gradient, MB"
@@ -65,27 +68,29 @@ def job_of(model: ArchConfig, scratch: Path) -> Job:
 
 
 def speeds(workers: int, scratch: Path) -> list[float]:
-    """Each case is one epoch, whose last step also saves, and is not timed."""
+    """Return the images a second of each case.
+
+    A case is one epoch. Its last step also saves a checkpoint, and is not timed.
+    """
     works = []
     for model, batch, steps in CASES:
         job = job_of(model, scratch)
-        params, unused = (
-            replace(job.params, batch=batch, workers=workers),
-            range(batch * steps, 800),
-        )
-        job = replace(job, params=params, left_out=tuple(unused), code=str(time.time()))
-        works.append(Executor().work(replace(job, scored_epochs=(params.epochs,)), until_epoch=1))
+        params = replace(job.params, batch=batch, workers=workers)
+        unused = range(batch * steps, 800)
+        job = replace(job, params=params, left_out=tuple(unused), scored_epochs=(params.epochs,))
+        shutil.rmtree(job.checkpoints.folder, ignore_errors=True)  # an earlier turn's
+        works.append(Executor().prepare(job, until_epoch=1))
 
     def timed(device: torch.device) -> Iterator[float]:
         for work, (_, batch, _) in zip(works, CASES, strict=True):
-            if done := list(work(device))[WARM_UP - 1 : -1]:
+            if done := list(work(device))[WARM_UP_STEPS - 1 : -1]:
                 yield batch * (len(done) - 1) / (done[-1].elapsed_s - done[0].elapsed_s)
 
     return list(run_on_workers(timed, workers, WorkerResources(1, 0), Executor()))
 
 
-class Operators(TorchDispatchMode):
-    """Those that a GPU would have to launch."""
+class OperatorCounter(TorchDispatchMode):
+    """Counts the operators that a GPU would have to launch."""
 
     count = 0
 
@@ -95,22 +100,25 @@ class Operators(TorchDispatchMode):
 
 
 def costs(job: Job) -> tuple[float, float, float, float, int, float]:
-    """What each image adds to a step, and what a step costs besides, from batches of 1 and 3."""
-    torch.set_num_threads(1), devices.prepare(CPU, deterministic=True)
-    seconds, gflops = [], []
+    """Return what each image adds to a step and what a step costs besides, from two batch sizes."""
+    torch.set_num_threads(1)
+    devices.prepare(CPU, deterministic=True)
+    seconds = []
+    gflops = []
     for batch in (1, 3):
-        own = replace(job, params=replace(job.params, batch=batch))
-        feed = BatchLoader(own.decoded("train"), own.sampler, 0, CPU)
-        step = Step(Network(own.spec), feed.pool, own.params, own.schedule)
-        arguments = next(feed.draws(0)), own.schedule.rates(0), 640
-        with FlopCounterMode(display=False) as flops, Operators() as operators:
+        sized = replace(job, params=replace(job.params, batch=batch))
+        loader = BatchLoader(sized.decoded("train"), sized.sampler, 0, CPU)
+        step = Step(Network(sized.spec), loader.pool, sized.params, sized.schedule)
+        arguments = next(loader.draws(0)), sized.schedule.rates(0), 640
+        with FlopCounterMode(display=False) as flops, OperatorCounter() as operators:
             step(*arguments)
         times = []
         for _ in range(3):
             began = time.perf_counter()
             step(*arguments)
             times.append(time.perf_counter() - began)
-        seconds.append(min(times)), gflops.append(flops.get_total_flops() / 1e9)
+        seconds.append(min(times))
+        gflops.append(flops.get_total_flops() / 1e9)
     each = [(three - one) / 2 for one, three in (seconds, gflops)]
     besides = seconds[0] - each[0], gflops[0] - each[1]
     return *each, *besides, operators.count, step.state()["weights"].nbytes / 1e6

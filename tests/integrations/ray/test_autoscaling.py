@@ -1,4 +1,4 @@
-"""Ray's own autoscaler, which starts its nodes on this machine. The head takes no work."""
+"""Tests with Ray's own autoscaler, whose nodes are all on this machine. Its head takes no work."""
 
 import os
 import secrets
@@ -8,33 +8,42 @@ import sys
 
 import psutil
 import pytest
+import ray
 from support import easy_dataset, write, yoloforge
 
 from yoloforge.config.loading import load_params
-from yoloforge.integrations.ray.runtime import OBJECT_STORE_BYTES, wait_for_head
+from yoloforge.errors import MachineError
+from yoloforge.integrations.ray.runtime import OBJECT_STORE_BYTES, joined_ray, wait_for_head
+from yoloforge.utils.processes import environment
 from yoloforge.utils.servers import free_port
 
 HEAD = """
 import sys
-from yoloforge.cluster.runtime import without_api_server
-from yoloforge.cluster.sweeper import swept
+from yoloforge.integrations.ray.reaper import reaper
+from yoloforge.integrations.ray.runtime import ray_settings
+from yoloforge.utils.processes import environment
 from ray.scripts.scripts import start
 
-with swept(), without_api_server():
+with ray_settings(), reaper() as marks, environment(marks):
     start.main(["--head", "--block", "--num-cpus=0", "--include-dashboard=0", *sys.argv[1:]])
 """
 DRIVER = """
-import sys, time, psutil
-from yoloforge.cluster.runtime import joined_ray, ray
+import signal, sys, time, psutil
+from yoloforge.errors import MachineError
+from yoloforge.integrations.ray.runtime import joined_ray, ray
 
 def init(*arguments, plain=ray.init, **options):
     plain(*arguments, **options)
     psutil.process_iter = lambda *_: []  # as where the node's process goes by another name
 
 ray.init = init
-with joined_ray(sys.argv[1]):
-    print("joined", flush=True)
-    time.sleep(60)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+try:
+    with joined_ray(sys.argv[1]):
+        print("joined", flush=True)
+        time.sleep(60)
+except MachineError as error:
+    sys.exit(f"raised: {error}")
 """
 
 
@@ -73,25 +82,26 @@ def autoscaling_config(address):
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
-    folder, address = tmp_path_factory.mktemp("head"), f"127.0.0.1:{(port := free_port())}"
-    config = write(folder / "cluster.yaml", autoscaling_config(address))
+    port = free_port()
+    address = f"127.0.0.1:{port}"
+    config = write(tmp_path_factory.mktemp("head") / "cluster.yaml", autoscaling_config(address))
     options = (
         f"--port={port}",
         f"--autoscaling-config={config}",
         f"--object-store-memory={OBJECT_STORE_BYTES}",
     )
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    own = {
+    variables = {
         "RAY_FAKE_CLUSTER": "1",
         "AUTOSCALER_UPDATE_INTERVAL_S": "1",
         "CUDA_VISIBLE_DEVICES": "9",
     }
-    with subprocess.Popen(
-        [sys.executable, "-uc", HEAD, *options],
-        env=os.environ | own,
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as process:
+    command = [sys.executable, "-uc", HEAD, *options]
+    with (
+        environment({"RAY_AUTH_TOKEN": secrets.token_hex(32)}),
+        subprocess.Popen(
+            command, env=os.environ | variables, stdout=subprocess.PIPE, text=True
+        ) as process,
+    ):
         try:
             assert any("--block" in line for line in process.stdout)
             yield wait_for_head(address), psutil.Process(process.pid)
@@ -99,18 +109,30 @@ def head(tmp_path_factory):
             process.kill()
 
 
+def test_a_wrong_token_is_refused_and_leaves_nothing_connected(head):
+    address, _ = head
+    with (
+        environment({"RAY_AUTH_TOKEN": "wrong"}),
+        pytest.raises(MachineError, match="wants its token"),
+        joined_ray(address),
+    ):
+        pass
+    assert not ray.is_initialized()
+
+
 def test_init_waits_for_a_node_and_fits_the_settings_to_what_it_can_use(head, tmp_path):
     data = easy_dataset(tmp_path / "data", {"train": 12, "val": 2, "test": 2})
     cluster = f"--set=cluster={{address: '{head[0]}', storage: {tmp_path / 'storage'}}}"
-    said = yoloforge(
+    output = yoloforge(
         "init", tmp_path / "project", "--data", data, cluster, "--set=model.backbone=null"
     )
     train = load_params(tmp_path / "project/params.yaml").train
-    assert (train.workers, train.batch) == (3, 12) and "minutes on the cluster" in said.stdout
-    assert "the cluster's CPUs are used instead" in said.stderr
+    assert (train.workers, train.batch) == (3, 12)
+    assert "minutes on the cluster" in output.stdout
+    assert "the cluster's CPUs are used instead" in output.stderr
 
 
-def test_a_run_ends_when_its_node_dies_though_it_cannot_see_that_process(head):
+def test_a_run_raises_when_its_node_dies_though_it_cannot_see_that_process(head):
     address, process = head
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", DRIVER, address], **pipes) as driver:
@@ -119,6 +141,7 @@ def test_a_run_ends_when_its_node_dies_though_it_cannot_see_that_process(head):
             for child in process.children(recursive=True):
                 if child.name() == "raylet":
                     child.send_signal(signal.SIGKILL)
-            assert "Ray node has died" in driver.communicate(timeout=15)[1]
+            _, errors = driver.communicate(timeout=15)
+            assert "raised: this machine's Ray node has died" in errors
         finally:
             driver.kill()

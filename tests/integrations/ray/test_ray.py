@@ -2,7 +2,7 @@ import os
 import shutil
 import time
 from contextlib import ExitStack
-from dataclasses import fields
+from dataclasses import astuple, fields
 from functools import partial
 
 import joblib
@@ -15,8 +15,9 @@ from support import CPU, easy_dataset, ingest, make_job, small_spec, stopped_at,
 from torch import distributed
 
 from yoloforge.errors import MachineError, ModelError, ParamsError
-from yoloforge.integrations.ray import node, trials
+from yoloforge.integrations.ray import internals, trials
 from yoloforge.integrations.ray.executors import Cluster, Executor
+from yoloforge.integrations.ray.resources import WorkerResources
 from yoloforge.integrations.ray.runtime import local_ray
 from yoloforge.integrations.ray.storage import Storage
 from yoloforge.integrations.ray.workers import run_on_workers, train_on_workers
@@ -29,14 +30,37 @@ def run_round(*arguments, **options):
     return trials.run_round(Executor(), *arguments, **options)
 
 
-def on_workers(work, count):
-    return list(run_on_workers(work, count, Executor().share(count), Executor()))
+def on_workers(work, count, executor=None):
+    executor = executor or Executor()
+    return list(run_on_workers(work, count, executor.worker_resources(count), executor))
+
+
+def logical_gpu_executor():
+    """Return an executor whose workers hold Ray's GPUs, but train on the CPU if none is real."""
+
+    class LogicalGpuResources(WorkerResources):
+        device_type = "cuda" if torch.cuda.is_available() else "cpu"
+
+    class LogicalGpuExecutor(Executor):
+        def worker_resources(self, workers):
+            return LogicalGpuResources(*astuple(super().worker_resources(workers)))
+
+        def trial_resources(self, per_gpu):
+            return LogicalGpuResources(*astuple(super().trial_resources(per_gpu)))
+
+    return LogicalGpuExecutor()
+
+
+def niceness():
+    return psutil.Process().nice()
 
 
 @pytest.fixture(scope="class")
 def cpus(tmp_path_factory):
+    """Run a Ray on a machine whose one GPU runs no kernel, and yield its node's cache folder."""
+    node_cache = tmp_path_factory.mktemp("node")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(node_cache := tmp_path_factory.mktemp("node")))
+        patch.setenv("XDG_CACHE_HOME", str(node_cache))
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         with ExitStack() as stack:
             with unusable_gpu():
@@ -51,59 +75,71 @@ def two_logical_gpus():
 
 
 def placement():
-    """Made here, so that Ray sends the function itself and not this module's name."""
+    """Return work that reports where it runs.
+
+    It is nested, so that Ray sends the function itself and not this module's name.
+    """
 
     def report(device):
-        together = distributed.get_world_size() if distributed.is_initialized() else 1
+        world_size = distributed.get_world_size() if distributed.is_initialized() else 1
         yield {
             "pid": os.getpid(),
             "gpus": ray.get_gpu_ids(),
             "threads": torch.get_num_threads(),
-            "of": together,
+            "world_size": world_size,
         }
 
     return report
 
 
-def doing(action, job):
-    """The job, but that its trial does this first."""
+def with_action(action, job):
+    """Return a copy of the job that calls `action` before it trains."""
 
-    class Doing(type(job)):
+    class JobWithAction(type(job)):
         def initial_network(self):
             action()
             return super().initial_network()
 
-    return Doing(**{field.name: getattr(job, field.name) for field in fields(job)})
-
-
-def test_a_node_offers_no_gpu_that_runs_no_kernel(monkeypatch, capsys):
-    monkeypatch.setenv("RAY_AUTH_TOKEN", "secret")
-    monkeypatch.setattr(node.start, "main", (options := []).extend)
-    with unusable_gpu():
-        node.run_node(None, None, 6379, None)
-    assert "--num-gpus=0" in options and "the CPU is used" in capsys.readouterr().err
+    return JobWithAction(**{field.name: getattr(job, field.name) for field in fields(job)})
 
 
 @pytest.mark.usefixtures("cpus")
 class TestOnCpus:
-    def test_the_api_server_is_not_running(self):
+    def test_neither_the_api_server_nor_a_monitor_is_running(self):
         commands = [
             " ".join(child.cmdline()) for child in psutil.Process().children(recursive=True)
         ]
         assert any("gcs_server" in command for command in commands)
         assert not [command for command in commands if "dashboard/dashboard.py" in command]
+        assert not [command for command in commands if "monitor.py" in command]
+
+    def test_ray_listens_only_on_loopback(self):
+        addresses = {
+            connection.laddr.ip
+            for process in psutil.Process().children(recursive=True)
+            for connection in process.net_connections("tcp")
+            if connection.status == psutil.CONN_LISTEN
+        }
+        assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
+
+    def test_a_second_ray_is_refused_and_the_first_goes_on(self):
+        with pytest.raises(MachineError, match="connected to a Ray already"), local_ray():
+            pass
+        assert ray.is_initialized()
+
+    def test_rays_status_shows_that_there_is_no_autoscaler(self):
+        assert not internals.has_autoscaler()
+        assert not internals.has_pending_nodes()
 
     def test_ray_is_not_told_of_a_gpu_that_runs_no_kernel(self):
         assert "GPU" not in ray.cluster_resources()
 
     def test_more_processes_than_cores_still_fit(self):
         cores = joblib.cpu_count()
-        assert 0 < (3 * cores + 1) * Executor().share(3 * cores + 1).cpus <= cores
+        assert 0 < (3 * cores + 1) * Executor().worker_resources(3 * cores + 1).cpus <= cores
 
-    def test_cases_15_and_19_two_workers_train_resume_stop_and_score_as_they_should(
-        self, easy, tmp_path
-    ):
-        """In one start of the workers, which takes longer than all of it."""
+    def test_two_workers_train_resume_stop_and_score_as_one_would(self, easy, tmp_path):
+        """The checks share one start of the workers, which takes longer than all of them."""
 
         def jobs(*names, **params):
             return (make_job(easy, tmp_path / name, **params) for name in names)
@@ -113,9 +149,8 @@ class TestOnCpus:
         stop = stopped_at(14, resumed)
         # With a step to an epoch, a checkpoint's momentum is a multiple of the first gradient.
         one_step = {"batch": 16, "epochs": 1}
-        (split,), (synced,) = (
-            jobs("two", workers=2, sync_norm=sync, **one_step) for sync in (False, True)
-        )
+        (split,) = jobs("two", workers=2, sync_norm=False, **one_step)
+        (synced,) = jobs("two", workers=2, sync_norm=True, **one_step)
 
         source = easy_dataset(tmp_path / "source", {"train": 4, "val": 5, "test": 1})
         for number in (1, 2, 3):  # so that at each step one worker has no object of its own
@@ -139,11 +174,14 @@ class TestOnCpus:
         ]
         stopped = impatient.checkpoints.latest()
         alone = Validator(impatient.split("val"), 64, tmp_path)(impatient.best_network())
-        assert len(stopped.history) < 200 and alone == (stopped.best.val_ap, stopped.best.val_ap50)
+        assert len(stopped.history) < 200
+        assert alone == (stopped.best.val_ap, stopped.best.val_ap50)
         assert resumed.checkpoints.latest().to_bytes() == straight.checkpoints.latest().to_bytes()
 
-        (passes,), (whole,) = (jobs("one", accumulate=n, **one_step) for n in (2, 1))
-        list(train(passes, CPU)), list(train(whole, CPU))
+        (passes,) = jobs("one", accumulate=2, **one_step)
+        (whole,) = jobs("one", accumulate=1, **one_step)
+        list(train(passes, CPU))
+        list(train(whole, CPU))
         split, synced, passes, whole = (
             job.checkpoints.latest().step_state for job in (split, synced, passes, whole)
         )
@@ -166,61 +204,88 @@ class TestOnCpus:
             assert torch.get_num_threads() == joblib.cpu_count()
             action()
 
+        job = with_action(on_every_core, make_job(easy, tmp_path, lr=1e30))
         with pytest.raises(ModelError, match=words):
-            list(
-                train_on_workers(
-                    doing(on_every_core, make_job(easy, tmp_path, lr=1e30)), Executor()
-                )
-            )
+            list(train_on_workers(job, Executor()))
         assert "going on" not in capsys.readouterr().err
+
+    def test_a_killed_worker_is_restarted_at_the_drivers_niceness(self, easy, tmp_path, capsys):
+        def killed_once():
+            is_first = not (tmp_path / "niceness").exists()
+            (tmp_path / "niceness").write_text(str(psutil.Process().nice()))
+            if is_first:
+                os.kill(os.getpid(), 9)
+
+        job = with_action(killed_once, make_job(easy, tmp_path, epochs=2))
+        steps = [progress.steps_done for progress in train_on_workers(job, Executor())]
+        assert steps == list(range(1, job.sampler.steps + 1))
+        assert "a worker has died; going on" in capsys.readouterr().err
+        assert int((tmp_path / "niceness").read_text()) == niceness()
+
+    def test_workers_end_when_nobody_reads_their_progress_any_more(self):
+        def endless(device):
+            while True:
+                yield os.getpid()
+                time.sleep(0.1)
+
+        pids = run_on_workers(endless, 1, Executor().worker_resources(1), Executor())
+        worker = psutil.Process(next(pids))
+        pids.close()
+        worker.wait(30)
+        all_cores = ray.remote(num_cpus=joblib.cpu_count())(lambda: True)
+        assert ray.get(all_cores.remote(), timeout=60)
 
     def test_through_a_storage_a_job_goes_on_from_this_machines_checkpoint(
         self, easy, tmp_path, cpus
     ):
         dataset = shutil.copytree(easy, tmp_path / "dataset")
         job, plain = (make_job(dataset, tmp_path / name, epochs=4) for name in ("job", "plain"))
-        list(train(plain, CPU)), list(train(job, CPU, 1))
+        list(train(plain, CPU))
+        list(train(job, CPU, 1))
         shutil.rmtree(job.cache / "decoded")
-        cluster = Cluster(storage := Storage(str(tmp_path / "storage")))
-        shard = storage.send(job)["train/00000.bin"]
+        storage = Storage(str(tmp_path / "storage"))
+        cluster = Cluster(storage)
+        shard = storage.upload(job)["train/00000.bin"]
         os.truncate(storage.root / "files" / shard.name, 9)
         assert trials.run_round(cluster, [job]) == {}
         assert job.checkpoints.latest().history[-1].box_loss == pytest.approx(
             plain.checkpoints.latest().history[-1].box_loss, rel=0.05
         )
-        assert job.checkpoints.folder.with_suffix(".seconds").read_text().split()[::2] == list(
-            "234"
-        )
-        assert len(list(cpus.rglob("*.rgb"))) == 2 and not list(job.cache.rglob("*.rgb"))
+        timed_epochs = job.checkpoints.folder.with_suffix(".seconds").read_text().split()[::2]
+        assert timed_epochs == ["2", "3", "4"]
+        assert len(list(cpus.rglob("*.rgb"))) == 2
+        assert not list(job.cache.rglob("*.rgb"))
         assert not list((tmp_path / "storage/checkpoints").iterdir())
 
     def test_a_cluster_that_cannot_do_it_says_so_at_once(self, tmp_path, monkeypatch):
         cluster = Cluster(Storage(str(tmp_path)))
         with pytest.raises(ParamsError, match="is 999, but each needs a CPU and the cluster has"):
-            cluster.share(999)
+            cluster.worker_resources(999)
         monkeypatch.setattr("yoloforge.integrations.ray.node_checks.exact_version", lambda: "9.9")
         with pytest.raises(MachineError, match=r"127\.0\.0\.1 has yoloforge .*; install 9\.9"):
-            cluster.launch(cluster.share(1), 1).__enter__()
+            cluster.launch(cluster.worker_resources(1), 1).__enter__()
 
-    def test_case_24_failed_trials_are_named_and_the_rest_go_on_and_all_is_freed(
+    def test_failed_trials_are_named_the_rest_go_on_at_the_drivers_niceness_and_all_is_freed(
         self, easy, tmp_path, monkeypatch
     ):
-        monkeypatch.setattr("yoloforge.integrations.ray.failures._FRUITLESS_STARTS", 1)
+        monkeypatch.setattr("yoloforge.integrations.ray.failures._MAX_STARTS_WITHOUT_PROGRESS", 1)
         in_order = tune.ResultGrid.__getitem__
         monkeypatch.setattr(
             tune.ResultGrid, "__getitem__", lambda grid, n: in_order(grid, range(len(grid))[~n])
         )
 
         def killed_once():
-            if not (flag := tmp_path / "killed").exists():
-                flag.touch()
+            if not (tmp_path / "niceness").exists():
+                (tmp_path / "niceness").write_text(str(psutil.Process().nice()))
                 os.kill(os.getpid(), 9)
 
         jobs = [
             make_job(easy, tmp_path, epochs=5, lr=1e30),
-            doing(lambda: torch.empty(2**58), make_job(easy, tmp_path, seed=1, epochs=5)),
-            doing(lambda: os.kill(os.getpid(), 9), make_job(easy, tmp_path, seed=2, epochs=5)),
-            doing(killed_once, make_job(easy, tmp_path, seed=3, epochs=5)),
+            with_action(lambda: torch.empty(2**58), make_job(easy, tmp_path, seed=1, epochs=5)),
+            with_action(
+                lambda: os.kill(os.getpid(), 9), make_job(easy, tmp_path, seed=2, epochs=5)
+            ),
+            with_action(killed_once, make_job(easy, tmp_path, seed=3, epochs=5)),
         ]
         failures = run_round(jobs)
         assert failures.keys() == {job.key for job in jobs[:3]}
@@ -229,38 +294,41 @@ class TestOnCpus:
         ):
             assert words in failures[job.key]
         assert len(jobs[3].checkpoints.latest().history) == 5
+        assert int((tmp_path / "niceness").read_text()) == niceness()
         all_cores = ray.remote(num_cpus=joblib.cpu_count())(lambda: True)
         assert ray.get(all_cores.remote(), timeout=60)
 
     def test_each_trial_trains_its_own_shape_as_the_plain_loop_would(self, easy, tmp_path):
-        cards = [
+        specs = [
             small_spec(),
             small_spec(depth=0.5, width=0.25, resolution=96),
             small_spec(aux=True),
         ]
-        jobs = [make_job(easy, tmp_path, spec=spec, epochs=3) for spec in cards]
+        jobs = [make_job(easy, tmp_path, spec=spec, epochs=3) for spec in specs]
         assert run_round(jobs, 2) == {}
-        for job, spec in zip(jobs, cards, strict=True):
+        for job, spec in zip(jobs, specs, strict=True):
             plain = make_job(easy, tmp_path / "plain", spec=spec, epochs=3)
             first, _ = (progress.epoch for progress in train(plain, CPU, 2) if progress.epoch)
             history = job.checkpoints.latest().history
-            assert len(history) == 2 and history[0].box_loss == pytest.approx(
-                first.box_loss, rel=0.01
-            )
+            assert len(history) == 2
+            assert history[0].box_loss == pytest.approx(first.box_loss, rel=0.01)
 
-    def test_case_21_every_model_trains_as_a_trial_with_and_without_aux(self, easy, tmp_path):
-        cards = [
+    def test_every_model_trains_as_a_trial_with_and_without_aux(self, easy, tmp_path):
+        specs = [
             small_spec(name=name, depth=0.1, width=0.02, aux=aux)
             for name in PUBLISHED
             for aux in (False, True)
         ]
-        run_round(jobs := [make_job(easy, tmp_path, spec=spec, epochs=1) for spec in cards])
+        jobs = [make_job(easy, tmp_path, spec=spec, epochs=1) for spec in specs]
+        run_round(jobs)
         for job in jobs:
-            (epoch,), network = job.checkpoints.latest().history, job.best_network()
+            (epoch,) = job.checkpoints.latest().history
+            network = job.best_network()
             assert epoch.skipped_steps == 0 < epoch.box_loss
             first = job.initial_network()[0]
             unmoved = [k for k, p in network.named_parameters() if p.equal(first.get_parameter(k))]
-            assert unmoved == [] and (network.aux is not None) == job.spec.aux
+            assert unmoved == []
+            assert (network.aux is not None) == job.spec.aux
             assert not [name for name in network.fused().state_dict() if "aux" in name]
 
 
@@ -269,10 +337,10 @@ class TestOnGpus:
     def test_each_worker_gets_a_gpu_of_its_own(self):
         if torch.cuda.device_count() == 1:
             pytest.skip("NCCL would look for the second GPU")
-        workers = on_workers(placement(), 2)
+        workers = on_workers(placement(), 2, logical_gpu_executor())
         assert sorted(int(gpu) for worker in workers for gpu in worker["gpus"]) == [0, 1]
         assert len({worker["pid"] for worker in workers}) == 2
-        assert [worker["of"] for worker in workers] == [2, 2]
+        assert [worker["world_size"] for worker in workers] == [2, 2]
 
     def test_trials_share_the_gpus(self, easy, tmp_path):
         def meet():
@@ -282,8 +350,8 @@ class TestOnGpus:
                 time.sleep(0.1)
 
         deadline = time.time() + 120
-        jobs = [doing(meet, make_job(easy, tmp_path, seed, epochs=1)) for seed in range(3)]
-        assert run_round(jobs, per_gpu=2) == {}
+        jobs = [with_action(meet, make_job(easy, tmp_path, seed, epochs=1)) for seed in range(3)]
+        assert trials.run_round(logical_gpu_executor(), jobs, per_gpu=2) == {}
         assert {path.suffixes[0] for path in tmp_path.glob("*.here")} == {".0", ".1"}
 
     def test_more_workers_than_gpus_fail_at_once(self):

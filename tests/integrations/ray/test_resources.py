@@ -15,12 +15,12 @@ from yoloforge.integrations.ray.resources import WorkerResources
         ([(32, 4), (32, 4)], 2, (32, 1), (4, 0.5)),
     ],
 )
-def test_a_share_fits_the_nodes(monkeypatch, nodes, workers, worker, trial):
+def test_workers_and_trials_get_the_most_that_fits_the_nodes(
+    monkeypatch, nodes, workers, worker, trial
+):
     listed = [{"Alive": True, "Resources": {"CPU": cpus, "GPU": gpus}} for cpus, gpus in nodes]
     listed.append({"Alive": False, "Resources": {"CPU": 99}})
     monkeypatch.setattr(resources.ray, "nodes", lambda: listed)
-    nodes = resources.working_nodes()
-    assert (WorkerResources.of(workers, nodes), WorkerResources.of_trial(2, nodes)) == (
-        WorkerResources(*worker),
-        WorkerResources(*trial),
-    )
+    nodes = resources.worker_nodes()
+    assert WorkerResources.for_workers(workers, nodes) == WorkerResources(*worker)
+    assert WorkerResources.for_trials(2, nodes) == WorkerResources(*trial)

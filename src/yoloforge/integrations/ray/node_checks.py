@@ -1,4 +1,4 @@
-"""What the nodes of a cluster are, found out by running a function on each."""
+"""Checks the nodes of a cluster, by running a function on each."""
 
 import secrets
 from collections.abc import Callable, Iterator
@@ -18,12 +18,15 @@ RayNode = dict[str, Any]
 """An entry of `ray.nodes()`."""
 
 
-def refuse_unfit_nodes(location: str, mark: str) -> None:
-    """Each needs this yoloforge, and must be able to copy the file `mark` in the storage."""
+def refuse_unfit_nodes(location: str, probe_file: str) -> None:
+    """Raise unless every node has this yoloforge, and can copy `probe_file` in the storage."""
     wanted = exact_version()
 
-    def fault() -> str | None:
-        """Ray sends it whole, so it runs where the package is missing or different."""
+    def find_fault() -> str | None:
+        """Return what is wrong with this node, if anything.
+
+        Ray sends a nested function whole, so it runs where the package is missing or different.
+        """
         try:
             from yoloforge.integrations.ray.version import exact_version
         except ImportError:
@@ -32,24 +35,29 @@ def refuse_unfit_nodes(location: str, mark: str) -> None:
             return f"has yoloforge {exact_version()}; install {wanted}, as this machine has"
         from yoloforge.integrations.ray.storage import Storage
 
+        copy = f"{probe_file}-{secrets.token_hex(4)}"
         try:
-            Storage(location).system.copy_file(mark, f"{mark}-{secrets.token_hex(4)}")
+            Storage(location).filesystem.copy_file(probe_file, copy)
         except OSError as error:
             return f"cannot read and write cluster.storage ({error})"
         return None
 
-    _refuse([f"{_address(node)} {found}" for node, found in _on_each(fault, "CPU") if found])
+    answers = _run_on_each_node(find_fault, "CPU")
+    _refuse([f"{_address(node)} {fault}" for node, fault in answers if fault])
 
 
 def gpus_are_usable() -> bool:
-    """Whether the nodes' GPUs work. `ray start` lists those that do not, too."""
-    answers = list(_on_each(find_gpus, "GPU"))
+    """Return whether the nodes' GPUs work, and raise if only some do.
+
+    `ray start` also lists GPUs that do not work, and Ray could not be kept from assigning those.
+    """
+    answers = list(_run_on_each_node(find_gpus, "GPU"))
     faults = [
         f"{_address(node)}: {'; '.join(gpus.faults) or 'PyTorch sees fewer GPUs than Ray lists'}"
         for node, gpus in answers
         if gpus.faults or len(gpus.usable) < node["Resources"]["GPU"]
     ]
-    if any(gpus.usable for _, gpus in answers):  # and Ray could not be kept off the others
+    if any(gpus.usable for _, gpus in answers):
         _refuse([f"{fault}; start it with `yoloforge node`" for fault in faults])
         return True
     if faults:
@@ -58,24 +66,26 @@ def gpus_are_usable() -> bool:
 
 
 def cluster_hardware(cores: int, *, with_gpus: bool) -> Hardware:
-    """The GPUs of all nodes, or else whether all their processors have bfloat16."""
-    nodes = [own for _, own in _on_each(Hardware.here, "GPU" if with_gpus else "CPU")]
+    """Return the hardware of all nodes together: their GPUs, or without any their processors."""
+    nodes = [
+        hardware for _, hardware in _run_on_each_node(Hardware.here, "GPU" if with_gpus else "CPU")
+    ]
     gpus = tuple(gpu for node in nodes for gpu in node.gpus if with_gpus)
     return Hardware(cores, gpus, all(node.has_bfloat16 for node in nodes))
 
 
-def _on_each(function: Callable[[], T], resource: str) -> Iterator[tuple[RayNode, T]]:
-    """Runs a function on each node that takes work and has this resource."""
+def _run_on_each_node(function: Callable[[], T], resource: str) -> Iterator[tuple[RayNode, T]]:
+    """Run a function on each node that takes work and has `resource`, and yield the results."""
     nodes = [n for n in ray.nodes() if n["Alive"] and {"CPU", resource} <= n["Resources"].keys()]
     task = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(lambda: function())
-    places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
-    answers = [task.options(scheduling_strategy=place).remote() for place in places]
+    strategies = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
+    answers = [task.options(scheduling_strategy=strategy).remote() for strategy in strategies]
     for node, answer in zip(nodes, answers, strict=True):
         try:
             yield node, ray.get(answer)
         except ray.exceptions.RayTaskError as error:
             _refuse([f"{_address(node)} cannot load yoloforge ({error.cause!r})"])
-        except ray.exceptions.RayError:  # it has just died, and will take no part
+        except ray.exceptions.RayError:  # the node has just died, and will take no part
             continue
 
 

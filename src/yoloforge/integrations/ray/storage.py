@@ -1,8 +1,8 @@
 """The folder or bucket through which the driver and the nodes hand each other files.
 
 files/NAME            labels, shards and starting weights, named by their content
-checkpoints/KEY/      of jobs that are under way
-ray/                  Ray's own, while it works
+checkpoints/KEY/      the checkpoints of jobs that are under way
+ray/                  Ray's temporary files
 """
 
 import os
@@ -25,21 +25,26 @@ from yoloforge.training.job import Job
 from yoloforge.utils import console
 from yoloforge.utils.files import atomic_write, digest
 
-_START = "start.safetensors"
+_START_FILE = "start.safetensors"
 
 
-class Stored(NamedTuple):
+class StoredFile(NamedTuple):
+    """A file in the storage, with its size in bytes."""
+
     name: str
     size: int
 
 
-Manifest = Mapping[str, Stored]
-"""What a job reads, by each file's path in the dataset."""
+Manifest = Mapping[str, StoredFile]
+"""The files that a job reads, by their paths in the dataset."""
 
 
 @dataclass(frozen=True)
 class Storage:
-    """It holds no credentials: each process finds its own, in its environment."""
+    """A folder or an S3 prefix that the driver and every node can read and write.
+
+    It holds no credentials: each process finds its own, in its environment.
+    """
 
     location: str
 
@@ -52,16 +57,20 @@ class Storage:
         return self.location.startswith("s3://")
 
     @property
-    def system(self) -> fs.FileSystem:
+    def filesystem(self) -> fs.FileSystem:
         return _s3() if self.is_s3 else fs.LocalFileSystem()
 
-    def files(self, folder: Path) -> set[Stored]:
+    def files(self, folder: Path) -> set[StoredFile]:
         selector = fs.FileSelector(str(folder), allow_not_found=True)
-        return {Stored(file.base_name, file.size) for file in self.system.get_file_info(selector)}
+        files = self.filesystem.get_file_info(selector)
+        return {StoredFile(file.base_name, file.size) for file in files}
 
     @contextmanager
     def atomic_write(self, path: Path) -> Iterator[str]:
-        """S3 too would store a stream that breaks off."""
+        """Yield a temporary path to write, which becomes `path` if the block succeeds.
+
+        S3 needs this too, since it would store a stream that breaks off.
+        """
         if not self.is_s3:
             with atomic_write(path) as local_draft:
                 yield str(local_draft)
@@ -69,62 +78,72 @@ class Storage:
         draft = str(path.with_name(f".{secrets.token_hex(8)}"))
         try:
             yield draft
-            self.system.move(draft, str(path))
+            self.filesystem.move(draft, str(path))
         except BaseException:
             with suppress(OSError):
-                self.system.delete_file(draft)
+                self.filesystem.delete_file(draft)
             raise
 
     def write(self, path: Path, content: bytes) -> None:
-        with self.atomic_write(path) as draft, self.system.open_output_stream(draft) as stream:
+        with self.atomic_write(path) as draft, self.filesystem.open_output_stream(draft) as stream:
             stream.write(content)
 
     def remove(self, folder: Path) -> None:
-        """If it can. What is left does no harm."""
+        """Delete a folder if possible. One that is left does no harm."""
         with suppress(OSError):
-            self.system.delete_dir(str(folder))
+            self.filesystem.delete_dir(str(folder))
 
     def checkpoint_store(self, job: Job) -> CheckpointStore:
         return _RemoteCheckpointStore(self, self.root / "checkpoints" / job.key)
 
-    def send(self, job: Job) -> Manifest:
-        """Uploads what is not there yet, or not whole. A label edit sends no image again."""
+    def upload(self, job: Job) -> Manifest:
+        """Upload those of a job's files that are missing or cut short, and return all their names.
+
+        Files are named by their content, so a label edit sends no image again.
+        """
         names = _dataset_files(job.dataset, job.dataset_hash)
-        sources = {place: (name, job.dataset / place) for place, name in names.items()}
+        sources = {relative: (name, job.dataset / relative) for relative, name in names.items()}
         if job.start:
-            sources[_START] = job.start.digest, job.start.path
-        manifest = {p: Stored(name, path.stat().st_size) for p, (name, path) in sources.items()}
-        there = self.files(self.root / "files")
-        missing = [sources[place] for place, file in manifest.items() if file not in there]
+            sources[_START_FILE] = job.start.digest, job.start.path
+        manifest = {
+            relative: StoredFile(name, path.stat().st_size)
+            for relative, (name, path) in sources.items()
+        }
+        stored = self.files(self.root / "files")
+        missing = [sources[relative] for relative, file in manifest.items() if file not in stored]
         for name, path in console.track(missing, "Sending files to the storage", len(missing)):
             with self.atomic_write(self.root / "files" / name) as draft:
-                _copy(fs.LocalFileSystem(), str(path.resolve()), self.system, draft)
+                _copy(fs.LocalFileSystem(), str(path.resolve()), self.filesystem, draft)
         return manifest
 
-    def fetch(self, job: Job, manifest: Manifest) -> Job:
-        """On a node: the job, with its files in that node's cache."""
+    def download(self, job: Job, manifest: Manifest) -> Job:
+        """Download a job's files into this node's cache, and return the job with those paths."""
         home = user_cache_path("yoloforge")
-        cache = home / "projects" / digest(str(job.cache))  # where new images replace the old
+        # With one cache for each project, newly decoded images replace the old.
+        cache = home / "projects" / digest(str(job.cache))
         dataset = cache / digest(manifest)
         with FileLock(home / "files.lock"):
-            for place, (name, size) in manifest.items():
-                if not ((file := home / "files" / name).exists() and file.stat().st_size == size):
+            for relative, (name, size) in manifest.items():
+                file = home / "files" / name
+                if not (file.exists() and file.stat().st_size == size):
                     with atomic_write(file) as draft:
                         source = str(self.root / "files" / name)
-                        _copy(self.system, source, fs.LocalFileSystem(), str(draft))
-                if not (link := dataset / place).is_symlink():
+                        _copy(self.filesystem, source, fs.LocalFileSystem(), str(draft))
+                link = dataset / relative
+                if not link.is_symlink():
                     link.parent.mkdir(parents=True, exist_ok=True)
                     link.symlink_to(file)
-        start = job.start and replace(job.start, path=dataset / _START)
+        start = job.start and replace(job.start, path=dataset / _START_FILE)
         return replace(job, dataset=dataset, cache=cache, start=start)
 
 
 @cache
 def _dataset_files(dataset: Path, _dataset_hash: str) -> dict[str, str]:
-    """Each one's name in the storage."""
+    """Return the storage's name for each label file and shard, by its path in the dataset."""
     manifest = {}
     for split in (Split(dataset, name) for name in ("train", "val")):
-        manifest[f"{split.name}.json"], contents = split.digest, defaultdict(list)
+        manifest[f"{split.name}.json"] = split.digest
+        contents = defaultdict(list)
         for entry in split.images:
             contents[entry["shard"]].append((entry["offset"], entry["sha256"]))
         for shard, images in contents.items():
@@ -143,6 +162,8 @@ def _s3() -> fs.FileSystem:
 
 
 class _RemoteCheckpointStore(CheckpointStore):
+    """A job's checkpoints, kept in the storage."""
+
     def __init__(self, storage: Storage, folder: Path) -> None:
         super().__init__(folder)
         self._storage = storage
@@ -151,11 +172,11 @@ class _RemoteCheckpointStore(CheckpointStore):
         return [file.name for file in self._storage.files(self.folder)]
 
     def _read(self, name: str) -> bytes:
-        with self._storage.system.open_input_stream(str(self.folder / name)) as stream:
+        with self._storage.filesystem.open_input_stream(str(self.folder / name)) as stream:
             return stream.read()
 
     def _write(self, name: str, content: bytes) -> None:
         self._storage.write(self.folder / name, content)
 
     def _delete(self, name: str) -> None:
-        self._storage.system.delete_file(str(self.folder / name))
+        self._storage.filesystem.delete_file(str(self.folder / name))

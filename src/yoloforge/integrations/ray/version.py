@@ -1,4 +1,4 @@
-"""What tells one copy of the package from another, even between releases."""
+"""Tells one copy of the package from another, even between releases."""
 
 from functools import cache
 from importlib import metadata
@@ -7,14 +7,17 @@ from pathlib import Path
 from yoloforge import __version__
 from yoloforge.utils.files import digest, file_digest
 
+_LIBRARIES = "torch", "pillow", "opencv-python-headless"
+"""The libraries that decide what a worker computes."""
+
 
 @cache
 def exact_version() -> str:
-    """With the libraries that decide what a worker computes."""
+    """Return the package's version, a hash of its source, and the versions of `_LIBRARIES`."""
     package = Path(__file__).parents[2]
     sources = [
         path for path in package.rglob("*.py") if "template" not in path.relative_to(package).parts
     ]
-    own = f"{__version__}+{digest(sorted(map(file_digest, sources)))[:8]}"
-    names = "torch", "pillow", "opencv-python-headless"
-    return f"{own} ({', '.join(f'{n} ' + metadata.version(n).partition('+')[0] for n in names)})"
+    source_hash = digest(sorted(map(file_digest, sources)))[:8]
+    libraries = [f"{name} {metadata.version(name).partition('+')[0]}" for name in _LIBRARIES]
+    return f"{__version__}+{source_hash} ({', '.join(libraries)})"

@@ -1,13 +1,9 @@
-"""Trains one job on Ray Train's workers, joined in one process group, whichever of them die."""
+"""Trains one job on Ray Train's workers, and restarts them from a checkpoint if one dies."""
 
 import os
-import pickle
 import socket
-import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,139 +12,141 @@ import ray.train
 import ray.train.torch
 import torch
 from ray.train.collective import broadcast_from_rank_zero
-from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
-from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-from ray.util.queue import Queue
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from torch import distributed
-from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from yoloforge.errors import ModelError, YoloforgeError
-from yoloforge.integrations.ray import failures
+from yoloforge.integrations.ray import failures, internals
 from yoloforge.integrations.ray.executors import Executor
 from yoloforge.integrations.ray.resources import WorkerResources
+from yoloforge.integrations.ray.serialization import loaded_without_gc
 from yoloforge.training.job import Job
 from yoloforge.training.loop import Progress
 from yoloforge.utils import console
 
 T = TypeVar("T")
 
-_POLL_S = 0.5
+_REPORT_INTERVAL_S = 0.5
 
 
 def train_on_workers(job: Job, executor: Executor) -> Iterator[Progress]:
-    """Leaves the result in the job's checkpoints. After a restart, some steps come again.
+    """Train a job to its end, yield its progress, and leave the result in its checkpoints.
 
-    Ray Train's own retries would also repeat a failure that is bound to recur.
+    After a restart, some steps are yielded again. Ray Train's own retries are not used, since they
+    would also repeat a failure that is bound to recur.
     """
-    params, share = job.params, executor.share(job.params.workers)
-    restarts = failures.Restarts((checkpoint := executor.collect(job)).steps)
+    params = job.params
+    resources = executor.worker_resources(params.workers)
+    checkpoint = executor.collect(job)
+    restarts = failures.RestartPolicy(checkpoint.steps)
     while not checkpoint.has_reached(params.epochs, params):
         error: BaseException | None = None
         try:
-            yield from run_on_workers(executor.work(job), params.workers, share, executor)
+            yield from run_on_workers(executor.prepare(job), params.workers, resources, executor)
         except (ray.train.TrainingFailedError, ray.exceptions.RayError) as failure:
-            errors = list(getattr(failure, "worker_failures", {}).values()) or [failure]
-            # The others then fail too, for want of their peer.
-            error = max(errors, key=lambda e: (failures.would_repeat(e), failures.is_death(e)))
+            error = _root_cause(failure)
         finally:  # after Ctrl-C too, so that the run can go on without the cluster
             checkpoint = executor.collect(job)
+        if error is None:
+            continue
         if isinstance(error, YoloforgeError):
             raise error
-        if error and restarts.is_hopeless(error, checkpoint.steps):
-            raise ModelError(f"training failed: {failures.reason(error)}")
-        if error:
-            fate = "has died" if failures.is_death(error) else f"failed ({failures.reason(error)})"
-            console.warn(f"a worker {fate}; going on from the last checkpoint")
-    executor.tidy(job)
+        if restarts.should_give_up(error, checkpoint.steps):
+            raise ModelError(f"training failed: {failures.describe(error)}")
+        has_died = failures.is_process_death(error)
+        fate = "has died" if has_died else f"failed ({failures.describe(error)})"
+        console.warn(f"a worker {fate}; going on from the last checkpoint")
+    executor.clean_up(job)
 
 
-def _join(size: int, device: torch.device, rendezvous_file: Path | None) -> None:
-    """On one machine workers meet through a file, and otherwise at the address of rank 0's node.
-
-    Left to itself, PyTorch would listen on every interface.
-    """
-    rank, address = ray.train.get_context().get_world_rank(), ray.util.get_node_ip_address()
-    for interface, own in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in own):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-    store: Store
-    if rendezvous_file:
-        store = FileStore(str(rendezvous_file), size)
-    else:
-        server = socket.create_server((address, 0)) if rank == 0 else None
-        host, port = broadcast_from_rank_zero(server and server.getsockname())
-        listening = server.detach() if server else None
-        store = TCPStore(host, port, size, rank == 0, master_listen_fd=listening)
-    backend = (
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" and torch.cuda.is_available() else "gloo"
+def _root_cause(failure: Exception) -> BaseException:
+    """Return the error of the worker that failed first. The others then fail for want of a peer."""
+    if not (isinstance(failure, ray.train.WorkerGroupError) and failure.worker_failures):
+        return failure
+    return max(
+        failure.worker_failures.values(),
+        key=lambda error: (failures.would_repeat(error), failures.is_process_death(error)),
     )
-    distributed.init_process_group(backend, store=store, world_size=size, rank=rank)
-
-
-class _Trainer(DataParallelTrainer):
-    """Not TorchTrainer, for which Ray's controller would spend seconds on loading PyTorch."""
-
-    def _create_default_callbacks(self) -> list[Any]:
-        """Without Ray's API server, the cleaner only holds up the end of `fit` for 12 seconds.
-        The other starts a process to share out Ray datasets, of which we have none."""
-        callbacks = super()._create_default_callbacks()
-        idle = PlacementGroupCleanerCallback, DatasetsCallback
-        return [callback for callback in callbacks if not isinstance(callback, idle)]
 
 
 def run_on_workers(
     work: Callable[[torch.device], Iterator[T]],
     workers: int,
-    share: WorkerResources,
+    resources: WorkerResources,
     executor: Executor,
 ) -> Iterator[T]:
-    """Yields what the workers yield."""
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    queue = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+    """Run `work` on each of several workers in one process group, and yield what they yield."""
+    mailbox = internals.Mailbox(workers)
 
-    def on_each_worker() -> None:
-        share.claim_threads()
-        device, unsent, sent_at = ray.train.torch.get_device(), [], 0.0
-        items = work(device)  # which fetches the data, for as long as that takes
+    def on_each_worker(_config: dict[str, Any]) -> None:
+        resources.set_torch_threads()
+        rank = ray.train.get_context().get_world_rank()
+        on_gpu = resources.device_type == "cuda"
+        device = ray.train.torch.get_device() if on_gpu else torch.device("cpu")
+        items = work(device)  # downloads the data, which may outlast a process group's timeout
         if workers > 1:
-            _join(workers, device, rendezvous_file)
-        for item in items:
-            unsent.append(pickle.dumps(item))  # or the queue would load PyTorch to read it
-            if time.monotonic() - sent_at > _POLL_S:
-                queue.put_nowait_batch(unsent)
-                unsent, sent_at = [], time.monotonic()
-        queue.put_nowait_batch(unsent)
+            _init_process_group(rank, workers, device, rendezvous_file)
+        for batch in _batched_by_time(items):
+            mailbox.send(rank, batch)
 
-    with executor.launch(share, workers) as (run_config, rendezvous_file):
-        trainer = _Trainer(
-            on_each_worker,
+    with executor.launch(resources, workers) as (run_config, rendezvous_file):
+        trainer = internals.BackgroundTrainer(
+            loaded_without_gc(on_each_worker),
             scaling_config=ray.train.ScalingConfig(
-                num_workers=workers, use_gpu=bool(share.gpus), resources_per_worker=share.resources
+                num_workers=workers,
+                use_gpu=bool(resources.gpus),
+                resources_per_worker=resources.bundle,
             ),
             run_config=ray.train.RunConfig(name="train", **run_config),
+            is_local=executor.is_local,
         )
-        fitting, finished = _in_background(trainer.fit), False
-        while not finished:
-            time.sleep(_POLL_S)
-            finished = fitting.done()
-            with suppress(ray.exceptions.RayActorError):  # the workers fail with it, soon after
-                yield from map(pickle.loads, queue.get_nowait_batch(queue.size()))
-    queue.shutdown(force=True)
-    fitting.result()
-
-
-def _in_background(function: Callable[[], object]) -> Future[object]:
-    """In a daemon thread, so that Ctrl-C does not wait for it as it would for an executor."""
-    future: Future[object] = Future()
-
-    def run() -> None:
+        trainer.fit()
         try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
+            has_ended = False
+            while not has_ended:
+                has_ended = trainer.wait(_REPORT_INTERVAL_S)
+                yield from mailbox.receive()
+            trainer.raise_if_failed()
+        finally:
+            if ray.is_initialized():  # a generator may be closed late, and a call would start Ray
+                trainer.stop()
+                mailbox.clear()
 
-    threading.Thread(target=run, daemon=True).start()
-    return future
+
+def _batched_by_time(items: Iterable[T]) -> Iterator[list[T]]:
+    """Group items into lists, at most one for each `_REPORT_INTERVAL_S` but for the last."""
+    batch: list[T] = []
+    due_at = 0.0
+    for item in items:
+        batch.append(item)
+        if time.monotonic() >= due_at:
+            yield batch
+            batch = []
+            due_at = time.monotonic() + _REPORT_INTERVAL_S
+    if batch:
+        yield batch
+
+
+def _init_process_group(
+    rank: int, world_size: int, device: torch.device, rendezvous_file: Path | None
+) -> None:
+    """Join the other workers, through a file on one machine, or else at rank 0's node address.
+
+    Left to itself, PyTorch would listen on every interface.
+    """
+    address = ray.util.get_node_ip_address()
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    store: Any
+    if rendezvous_file:
+        store = distributed.FileStore(str(rendezvous_file), world_size)  # type: ignore[attr-defined]
+    else:
+        server = socket.create_server((address, 0)) if rank == 0 else None
+        host, port = broadcast_from_rank_zero(server and server.getsockname())
+        listen_fd = server.detach() if server else None
+        store = distributed.TCPStore(  # type: ignore[attr-defined]
+            host, port, world_size, rank == 0, master_listen_fd=listen_fd
+        )
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, store=store, world_size=world_size, rank=rank)
