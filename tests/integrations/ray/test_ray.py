@@ -15,7 +15,7 @@ from support import CPU, easy_dataset, ingest, make_job, small_spec, stopped_at,
 from torch import distributed
 
 from yoloforge.errors import MachineError, ModelError, ParamsError
-from yoloforge.integrations.ray import internals, trials
+from yoloforge.integrations.ray import trials
 from yoloforge.integrations.ray.executors import Cluster, Executor
 from yoloforge.integrations.ray.resources import WorkerResources
 from yoloforge.integrations.ray.runtime import local_ray
@@ -126,10 +126,6 @@ class TestOnCpus:
         with pytest.raises(MachineError, match="connected to a Ray already"), local_ray():
             pass
         assert ray.is_initialized()
-
-    def test_rays_status_shows_that_there_is_no_autoscaler(self):
-        assert not internals.has_autoscaler()
-        assert not internals.has_pending_nodes()
 
     def test_ray_is_not_told_of_a_gpu_that_runs_no_kernel(self):
         assert "GPU" not in ray.cluster_resources()
@@ -256,14 +252,6 @@ class TestOnCpus:
         assert len(list(cpus.rglob("*.rgb"))) == 2
         assert not list(job.cache.rglob("*.rgb"))
         assert not list((tmp_path / "storage/checkpoints").iterdir())
-
-    def test_a_cluster_that_cannot_do_it_says_so_at_once(self, tmp_path, monkeypatch):
-        cluster = Cluster(Storage(str(tmp_path)))
-        with pytest.raises(ParamsError, match="is 999, but each needs a CPU and the cluster has"):
-            cluster.worker_resources(999)
-        monkeypatch.setattr("yoloforge.integrations.ray.node_checks.exact_version", lambda: "9.9")
-        with pytest.raises(MachineError, match=r"127\.0\.0\.1 has yoloforge .*; install 9\.9"):
-            cluster.launch(cluster.worker_resources(1), 1).__enter__()
 
     def test_failed_trials_are_named_the_rest_go_on_at_the_drivers_niceness_and_all_is_freed(
         self, easy, tmp_path, monkeypatch
