@@ -4,4 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+from yoloforge.utils.libraries import SETTINGS
+
+ENVIRONMENT = (
+    SETTINGS | os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+)

@@ -24,7 +24,7 @@ from yoloforge.data.records import HELD_OUT
 from yoloforge.data.shard_writer import write_dataset
 from yoloforge.data.shards import Split
 from yoloforge.models.cost import cost_of
-from yoloforge.models.weights import read_spec
+from yoloforge.models.spec import read_spec
 from yoloforge.utils.files import read_json
 
 PEERS = {"yolo11n": "ultralytics", "yolo26n": "ultralytics", "yolov7": "LibreYOLO"}

@@ -21,10 +21,10 @@ from unittest import mock
 import numpy as np
 import torch
 
+from yoloforge.config.catalogue import PUBLISHED, rescaled
 from yoloforge.config.schema import ArchConfig, AugmentParams, DataParams, TrainParams
 from yoloforge.data.audit.auditor import audit
 from yoloforge.data.shard_writer import write_dataset
-from yoloforge.models.architectures import PUBLISHED, rescaled
 from yoloforge.models.spec import ModelSpec
 from yoloforge.training.devices import best_device
 from yoloforge.training.job import Job
@@ -105,14 +105,14 @@ def in_new_process(function: Callable, *arguments: object) -> Run:
 
 
 def from_disk(job: Job) -> Run:
-    with job.decoded("train").path.open("rb") as file:
+    with job.cached_dataset("train").path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     return timed(job)
 
 
 def from_memory(job: Job) -> Run:
-    split = job.decoded("train")
+    split = job.cached_dataset("train")
     pixels = torch.from_numpy(np.fromfile(split.path, np.uint8)).view(-1, *[split.side] * 2, 3)
     read = CachedDataset.read
 

@@ -16,11 +16,11 @@ from typing import Any
 import joblib
 from contenders import run_logged
 
-from yoloforge.config.loading import changed
+from yoloforge.config.loading import with_settings
 from yoloforge.config.search_space import draws, settings_of
 from yoloforge.integrations.ray.executors import executor_for
 from yoloforge.integrations.ray.trials import run_round
-from yoloforge.models.weights import read_spec
+from yoloforge.models.spec import read_spec
 from yoloforge.project.jobs import JobFactory
 from yoloforge.project.paths import Project
 from yoloforge.search.candidates import counted_costs
@@ -135,7 +135,7 @@ def train_in_full(folder: Path, count: int) -> list[tuple[dict[str, Any], float]
         factory = JobFactory(project)
         alone = {"train.workers": 1, "train.val_every": params.train.epochs}
         drawn = list(islice(draws(params), count))
-        jobs = [factory.job(changed(params, draw | alone, "a draw")) for draw in drawn]
+        jobs = [factory.job(with_settings(params, draw | alone, "a draw")) for draw in drawn]
     with executor_for(params.cluster) as executor:
         failures = run_round(
             executor, sorted(jobs, key=lambda job: -job.spec.width * job.spec.resolution)

@@ -113,12 +113,12 @@ def measure(spec: ModelSpec, params: TrainParams, scratch: Path) -> Timing:
     box_counts = rng.geometric(1 / 7.3, IMAGES).tolist()  # COCO's mean
     path = scratch / "pixels"
     path.write_bytes(rng.bytes(IMAGES * side * side * 3))
-    labels = Labels.made_up(box_counts, len(spec.classes), side)
+    labels = Labels.random(box_counts, len(spec.classes), side)
     split = CachedDataset(Split(scratch, "train"), side, labels, path)
     sampler = Sampler.of(replace(params, epochs=1000), spec, IMAGES, seed=0)
     loader = BatchLoader(split, sampler, 0, DEVICE)
     schedule = Schedule(sampler.steps, params.lr)
-    plain = Step(Network(spec), loader.pool, params, schedule)
+    plain = Step(Network(spec), loader.buffer, params, schedule)
     step = graphed_where_possible(plain, params, DEVICE, refuse)
     draws = loader.draws(0)
     indices = count()

@@ -23,7 +23,7 @@ from yoloforge.config.schema import DataParams
 from yoloforge.data.audit.auditor import Audit, audit
 from yoloforge.data.fixes import Fix, edit_fixes
 from yoloforge.data.label_export import export_dataset
-from yoloforge.data.records import SPLITS, Checked, Label
+from yoloforge.data.records import SPLITS, CheckedImage, Label
 from yoloforge.data.shard_writer import write_dataset
 from yoloforge.data.shards import Split
 from yoloforge.evaluation.errors_document import read_errors
@@ -117,13 +117,13 @@ def plant(dataset: Audit, rng: np.random.Generator, share: float = SHARE) -> lis
     return planted
 
 
-def _shaken(box: Box, image: Checked, rng: np.random.Generator) -> Box:
+def _shaken(box: Box, image: CheckedImage, rng: np.random.Generator) -> Box:
     sides = np.tile(np.subtract(box[2:], box[:2]), 2)
     corners = (box + rng.uniform(-0.4, 0.4, 4) * sides).clip(0, image.size * 2)
     return tuple(corners.round(1).tolist())
 
 
-def _anywhere(box: Box, image: Checked, rng: np.random.Generator) -> Box:
+def _anywhere(box: Box, image: CheckedImage, rng: np.random.Generator) -> Box:
     sides = np.minimum(np.subtract(box[2:], box[:2]), image.size)
     corner = rng.uniform(0, image.size - sides)
     return tuple(np.concatenate([corner, corner + sides]).round(1).tolist())

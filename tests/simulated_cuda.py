@@ -50,7 +50,7 @@ class Graph:
 
     def __init__(self):
         self.operations = []
-        self.pool = None
+        self.buffer = None
 
     @torch.no_grad()
     def replay(self):

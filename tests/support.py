@@ -18,13 +18,12 @@ from torch import nn
 from typer.testing import CliRunner
 
 from yoloforge.cli.main import app
-from yoloforge.config.catalogue import ASSIGNERS_OF
+from yoloforge.config.catalogue import ASSIGNERS_OF, PUBLISHED, rescaled
 from yoloforge.config.schema import ArchConfig, DataParams, TrainParams
 from yoloforge.data.audit import auditor as auditing
 from yoloforge.data.shard_writer import write_dataset
 from yoloforge.data.shards import Split
 from yoloforge.errors import YoloforgeError
-from yoloforge.models.architectures import PUBLISHED, rescaled
 from yoloforge.models.heads import Implicit
 from yoloforge.models.network import Network
 from yoloforge.models.spec import ModelSpec
@@ -125,7 +124,7 @@ def easy_dataset(folder, counts, names=tuple(COLOURS)):
 
 
 def coco_document(images, annotations, categories):
-    """Build a COCO document from (id, file, size), (image id, category id, xywh, crowd) and {id: name}."""
+    """Build COCO from (id, file, size), (image id, category id, xywh, crowd) and {id: name}."""
     return {
         "images": [{"id": i, "file_name": f, "width": w, "height": h} for i, f, (w, h) in images],
         "annotations": [

@@ -49,7 +49,7 @@ def graphs(monkeypatch):
 @pytest.fixture
 def split(tmp_path):
     (tmp_path / "pixels").write_bytes(np.random.default_rng(0).bytes(40 * 128 * 128 * 3))
-    return CachedDataset(None, 128, Labels.made_up(WORK.box_counts, 3, 128), tmp_path / "pixels")
+    return CachedDataset(None, 128, Labels.random(WORK.box_counts, 3, 128), tmp_path / "pixels")
 
 
 def settings(assigner=None, batch=4, **speed):
@@ -65,7 +65,7 @@ def trained(split, arch, params, sides, device=DEVICE, tell=pytest.fail):
     spec = WORK.spec(arch)
     schedule = Schedule(100, 0.008)
     loader = BatchLoader(split, Sampler.of(params, spec, 40, 0), 0, device)
-    step = Step(Network(spec), loader.pool, params, schedule)
+    step = Step(Network(spec), loader.buffer, params, schedule)
     run_step = graphed_where_possible(step, params, device, tell)
     if params.speed.cuda_graphs and not ON_GPU:
         run_step = GraphedStep(run_step, tell)
@@ -136,7 +136,7 @@ def test_no_copy_lands_on_images_that_a_slow_step_still_reads(split):
     seen = []
     for _, draw in zip(range(40), loader.draws(0), strict=False):
         torch.cuda._sleep(10**7)
-        seen.append((draw.images, loader.pool.batches.flatten(0, 1)[draw.buffer_rows]))
+        seen.append((draw.images, loader.buffer.batches.flatten(0, 1)[draw.buffer_rows]))
     for images, pixels in seen:
         assert pixels.cpu().flatten(0, 1).equal(split.read(images.flatten().tolist()))
 

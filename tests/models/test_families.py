@@ -145,7 +145,7 @@ def toy(monkeypatch):
 def train(network, steps, **settings):
     """Train on one batch of noise again and again, and return each step's loss."""
     params = TrainParams(batch=2, workers=1, **settings)
-    buffer = DeviceImageBuffer(Labels.made_up([3, 2], 2, 64), 64, 2, CPU)
+    buffer = DeviceImageBuffer(Labels.random([3, 2], 2, 64), 64, 2, CPU)
     buffer.pixels.random_(256, generator=torch.Generator().manual_seed(0))
     step = Step(network, buffer, params, SCHEDULE)
     draw = Sampler.of(params, network.spec, 2, 0).draw(0)

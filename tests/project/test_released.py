@@ -132,7 +132,6 @@ def test_an_upgrade_keeps_what_the_user_wrote_and_a_second_changes_nothing(stale
     assert contents(stale) == after
 
 
-@pytest.mark.xfail(strict=True, reason="a comment moves or is lost where the stage above changes")
 def test_an_upgrade_keeps_a_comment_above_each_stage(stale):
     file = stale / "dvc.yaml"
     commented = re.sub(r"(?m)^  (\w+):$", r"  # About \1.\n  \1:", file.read_text())

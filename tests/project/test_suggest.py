@@ -7,7 +7,7 @@ from yoloforge.data.records import Label
 from yoloforge.errors import ParamsError
 from yoloforge.project.choices import suggest
 from yoloforge.project.choices.flip_safety import mirrored_pair
-from yoloforge.project.choices.forecast import Pace, Workload
+from yoloforge.project.choices.forecast import StepTimeModel, Workload
 from yoloforge.training.devices import Hardware
 from yoloforge.utils.gpus import Gpu
 
@@ -91,7 +91,9 @@ def test_a_model_that_no_batch_fits_is_refused():
 
 
 def test_each_minute_more_buys_a_minute_of_steps():
-    pace = Pace(0.02, 0.08 / 256**2, Workload([1] * 80, classes=1, val_images=0))  # 1 s an epoch
+    pace = StepTimeModel(
+        0.02, 0.08 / 256**2, Workload([1] * 80, classes=1, val_images=0)
+    )  # 1 s an epoch
     train = TrainParams(batch=8, augment=AugmentParams(first_size=1))
     params = Params(model=ModelParams(resolution=256), train=train)
     short, long = (suggest.epochs_within(minutes, params, pace) for minutes in (5, 25))

@@ -35,7 +35,7 @@ def candidates(easy, tmp_path, monkeypatch):
     shutil.copytree(easy, project.dataset)
     sizes = box_sizes(Split(easy, "train"))
     write_json(project.anchors, choose_anchors(sizes, project.params, None))
-    jobs = JobFactory(project, code="")
+    jobs = JobFactory(project)
 
     def of(search, latency=pytest.fail, **settings):
         return propose(params_of(search, **settings), jobs.job, latency)

@@ -40,7 +40,7 @@ def test_a_backbone_learns_a_folder_per_class_and_the_detector_starts_from_it(
     params = Params(model=ModelParams().reshaped(spec.shape), pretrain=pretrain)
 
     def job_for(params):
-        return classifier_job(project, params, start=None, code="")
+        return classifier_job(project, params, start=None)
 
     job = job_for(params)
     job.complete()

@@ -55,7 +55,7 @@ def test_a_real_step_takes_no_more_than_is_counted_and_over_half(
     counts = [boxes, 1] * 4
     params = TrainParams(batch=4, speed=SpeedParams(mixed_precision=bfloat16))
     with Peak() as peak:
-        buffer = DeviceImageBuffer(Labels.made_up(counts, 20, 192), 192, 4, CPU)
+        buffer = DeviceImageBuffer(Labels.random(counts, 20, 192), 192, 4, CPU)
         schedule = Schedule(9, 0.01)
         step = Step(Network(spec), buffer, params, schedule)
         step(Sampler.of(params, spec, 8, 0).draw(0), schedule.rates(0), 192)

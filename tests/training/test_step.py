@@ -24,11 +24,11 @@ SCHEDULE = Schedule(steps=100, lr=0.008)
 
 def make_step(job, device, network=None):
     """Return a step whose buffer holds the images of step 0, which serve for any step."""
-    split = job.decoded("train")
+    split = job.cached_dataset("train")
     loader = BatchLoader(split, job.sampler, 0, CPU)
     next(loader.draws(0))
     buffer = DeviceImageBuffer(split.labels, split.side, job.params.batch, device)
-    buffer.pixels.copy_(loader.pool.pixels)
+    buffer.pixels.copy_(loader.buffer.pixels)
     return Step(network or Network(job.spec), buffer, job.params, SCHEDULE)
 
 
@@ -156,7 +156,7 @@ def test_pretrained_tensors_move_more_slowly():
 )
 def test_every_view_into_a_flat_vector_starts_on_a_16_byte_boundary(changes):
     network = Network(small_spec(aux=True, depth=0.5, **changes))
-    buffer = DeviceImageBuffer(Labels.made_up([1], 1, 64), 64, 3, CPU)
+    buffer = DeviceImageBuffer(Labels.random([1], 1, 64), 64, 3, CPU)
     step = Step(network, buffer, TrainParams(), SCHEDULE)
     views = {
         **{f"ema {name}": tensor for name, tensor in step.ema.state_dict().items()},

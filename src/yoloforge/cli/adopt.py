@@ -1,6 +1,6 @@
 """`yoloforge adopt`, which writes a trial of the search into params.yaml."""
 
-from yoloforge.config.loading import changed, search_inputs
+from yoloforge.config.loading import search_inputs, with_settings
 from yoloforge.config.search_space import settings_of
 from yoloforge.errors import YoloforgeError, few, listing
 from yoloforge.project.paths import Project
@@ -37,7 +37,7 @@ def adopt(number: int | None) -> None:
 
     settings = settings_of(trial)
     # This raises if the trial conflicts with settings that were edited after the search.
-    changed(project.params, settings, f"{project.params_file} with trial {number}")
+    with_settings(project.params, settings, f"{project.params_file} with trial {number}")
     settings["search.trials"] = 0
     write_json(project.adopted_search, search)
     text, _ = params_with(settings, project.params_file)

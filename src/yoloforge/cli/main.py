@@ -38,13 +38,10 @@ Model = Annotated[
 ]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to serve on, on loopback.")]
 
-_SERVERS = ("node", "runs", "view")
-
 
 @app.callback()
 def _show_progress(context: typer.Context) -> None:
-    if context.invoked_subcommand not in _SERVERS:
-        context.with_resource(console.ProgressBar(f"yoloforge {context.invoked_subcommand}"))
+    context.with_resource(console.ProgressBar(f"yoloforge {context.invoked_subcommand}"))
 
 
 @app.command()
@@ -285,7 +282,8 @@ def node(
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # lets Ray listen beyond loopback
     from yoloforge.integrations.ray.node import run_node
 
-    run_node(join, ip, port or 6379, cpus)
+    with console.NoProgress():
+        run_node(join, ip, port or 6379, cpus)
 
 
 def _given(

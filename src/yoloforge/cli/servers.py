@@ -40,9 +40,11 @@ def view(port: int) -> None:
 
 def runs(port: int | None) -> None:
     """Open MLflow's UI on the project's runs, and start a server for it if there is none."""
+    from yoloforge.integrations.mlflow.sender import OutboxSender
     from yoloforge.integrations.mlflow.store import runs_page, tracking_uri, ui
 
     project = Project()
+    OutboxSender(project).deliver()  # what `yoloforge.train` has recorded
     uri = tracking_uri(project)
     if uri.startswith(("http://", "https://")):
         if port:
@@ -69,7 +71,7 @@ def _hold_open(
 ) -> None:
     """Open the page in a browser, and call `meanwhile` each second until Ctrl-C."""
     url = f"http://{LOOPBACK}:{port}{page}"
-    with contextlib.suppress(KeyboardInterrupt):
+    with console.NoProgress(), contextlib.suppress(KeyboardInterrupt):
         console.say(f"{name} is at {url} - press Ctrl-C to stop it.")
         webbrowser.open(url)
         while True:

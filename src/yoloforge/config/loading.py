@@ -38,7 +38,7 @@ def check_params(document: object, where: str) -> Params:
     return params
 
 
-def changed(params: Params, settings: Mapping[str, Any], where: str) -> Params:
+def with_settings(params: Params, settings: Mapping[str, Any], where: str) -> Params:
     """Return `params` with the dotted `settings` applied, checked as those of one training."""
     return replace(check_params(_one_training(params, settings), where), search=params.search)
 

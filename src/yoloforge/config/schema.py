@@ -8,7 +8,7 @@ import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
-from yoloforge.config.catalogue import ASSIGNERS_OF, AssignerName, HeadName, ModelName
+from yoloforge.config.catalogue import ASSIGNERS_OF, AssignerName, HeadName, ModelName, head_of
 
 FormatName = Literal["coco", "yolo", "voc", "cvat", "labelme", "label-studio", "csv", "demo"]
 RepConvPlaces = Literal["nowhere", "heads", "everywhere"]
@@ -77,9 +77,7 @@ class ArchConfig(Shape):
 
     @property
     def head(self) -> HeadName:
-        if self.anchor_free:
-            return "anchor-free"
-        return "yolov2" if self.name == "yolov2" else "yolov7"
+        return head_of(self).name
 
 
 @dataclass(frozen=True, kw_only=True)

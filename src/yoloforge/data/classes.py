@@ -4,7 +4,7 @@ import difflib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from yoloforge.data.records import SPLITS, Checked, Dataset, Label, Splits, class_name, loosely
+from yoloforge.data.records import SPLITS, CheckedImage, Dataset, Label, Splits, class_name, loosely
 from yoloforge.errors import few
 
 Changes = Mapping[str, str | None]
@@ -86,7 +86,7 @@ def _source_names(
     return sources
 
 
-def _rename_labels(image: Checked, new: Changes) -> None:
+def _rename_labels(image: CheckedImage, new: Changes) -> None:
     """Give each label its class's new name, and drop those whose class has none."""
     image.labels = tuple(
         label._replace(name=name) for label in image.labels if (name := new[label.name])
@@ -124,7 +124,7 @@ def _spellings(
     return spelt
 
 
-def keep_learnt(images: list[Checked], learnt: Sequence[str], dataset: Dataset) -> None:
+def keep_learnt(images: list[CheckedImage], learnt: Sequence[str], dataset: Dataset) -> None:
     """Give labels the model's spelling of their class, and drop the classes that it lacks."""
     counts, examples = _tally(images)
     alike = {loosely(name): name for name in learnt if len(loosely(name)) > _SHORT_NAME}
@@ -147,7 +147,7 @@ def class_ids(splits: Splits, dataset: Dataset) -> tuple[dict[str, int], dict[st
     their names in the source, so that renaming one moves none.
     """
 
-    def undeclared(known: dict[str, int], images: list[Checked]) -> dict[str, int]:
+    def undeclared(known: dict[str, int], images: list[CheckedImage]) -> dict[str, int]:
         names = {label.name for image in images for label in image.labels} - set(known)
         ordered = sorted(names, key=lambda name: (dataset.source_names.get(name, name), name))
         first_id = max(known.values(), default=0) + 1
@@ -181,7 +181,7 @@ def note_balance(splits: Splits, names: Iterable[str], dataset: Dataset) -> None
             dataset.note("rare_class", file, f"{message} {most:,}; kept", label.box)
 
 
-def _tally(images: Iterable[Checked]) -> tuple[Counter[str], dict[str, Example]]:
+def _tally(images: Iterable[CheckedImage]) -> tuple[Counter[str], dict[str, Example]]:
     """Return each class's number of boxes, and its first box."""
     counts: Counter[str] = Counter()
     examples = {}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML
 
-from yoloforge.data.records import Checked, Dataset, Label, Splits, class_name, loosely
+from yoloforge.data.records import CheckedImage, Dataset, Label, Splits, class_name, loosely
 from yoloforge.errors import DatasetError
 from yoloforge.utils.files import atomic_write
 from yoloforge.utils.yaml_files import read_yaml
@@ -174,7 +174,7 @@ def apply_fixes(fixes: Sequence[Fix], splits: Splits, dataset: Dataset) -> Count
 
 
 def _change_label(
-    image: Checked, was: Label | None, now: Label | None, dataset: Dataset
+    image: CheckedImage, was: Label | None, now: Label | None, dataset: Dataset
 ) -> str | None:
     """Replace `was` by `now` in the image. Return why that cannot be done, or None."""
     labels = list(image.labels)

@@ -65,7 +65,7 @@ class Record(NamedTuple):
 
 
 @dataclass(slots=True)
-class Checked:
+class CheckedImage:
     """An image that decodes, with valid boxes in pixels of the image as displayed."""
 
     file: str
@@ -84,7 +84,7 @@ class Checked:
     """An image of an earlier split that this one is too like to count as unseen."""
 
 
-Splits = dict[str, list[Checked]]
+Splits = dict[str, list[CheckedImage]]
 
 
 class Finding(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from yoloforge.data.audit.auditor import Audit
-from yoloforge.data.records import Checked, Read
+from yoloforge.data.records import CheckedImage, Read
 from yoloforge.data.shards import FORMAT, Coco, shard_path
 from yoloforge.errors import DatasetError
 from yoloforge.structures.box_formats import to_xywh
@@ -75,7 +75,7 @@ def write_dataset(audit: Audit, folder: Path) -> None:
     list(written)
 
 
-def _shard_locations(images: list[Checked]) -> Iterator[dict[str, int]]:
+def _shard_locations(images: list[CheckedImage]) -> Iterator[dict[str, int]]:
     """Yield each image's shard, offset and length."""
     shard = 0
     offset = 0

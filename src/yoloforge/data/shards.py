@@ -84,16 +84,16 @@ class Split:
         """Whether any box is not a crowd region. A split with none has no AP."""
         return any(not entry["iscrowd"] for entry in self.coco["annotations"])
 
-    def spread(self, most: int) -> list[int]:
+    def spaced_indices(self, most: int) -> list[int]:
         """Return the indices of at most this many images, evenly spaced over the split."""
         count = min(most, len(self))
         return [number * len(self) // count for number in range(count)]
 
     def some_images(self, most: int) -> Iterator[Image.Image]:
         """Yield at most this many decoded images, evenly spaced over the split."""
-        return map(self.image, self.spread(most))
+        return map(self.image, self.spaced_indices(most))
 
-    def part(self, indices: Sequence[int]) -> Coco:
+    def subset(self, indices: Sequence[int]) -> Coco:
         """Return a COCO document of these images alone."""
         images = [self.images[index] for index in indices]
         ids = {image["id"] for image in images}

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from yoloforge.data.audit.ann_index import connected_by_keys
 from yoloforge.data.audit.duplicates import Duplicates, SplitIndices
 from yoloforge.data.audit.scan import ImageScanner
-from yoloforge.data.records import HELD_OUT, SPLITS, Checked, Dataset, Splits
+from yoloforge.data.records import HELD_OUT, SPLITS, CheckedImage, Dataset, Splits
 
 MADE_SHARES = {"test": 0.1, "val": 0.15}
 
@@ -20,7 +20,7 @@ _MAX_SCENE_SHARE = 1 - sum(MADE_SHARES.values()) / 2
 
 
 def split(
-    images: list[Checked], pattern: str | None, scanner: ImageScanner, dataset: Dataset
+    images: list[CheckedImage], pattern: str | None, scanner: ImageScanner, dataset: Dataset
 ) -> Splits:
     """Return the images of each split, without duplicates and with leaks marked.
 
@@ -49,14 +49,14 @@ def split(
     return {name: [images[index] for index in members] for name, members in indices.items()}
 
 
-def all_in_test(images: list[Checked], scanner: ImageScanner, dataset: Dataset) -> Splits:
+def all_in_test(images: list[CheckedImage], scanner: ImageScanner, dataset: Dataset) -> Splits:
     """Return splits with every image in test, without duplicates."""
     indices = {"test": list(range(len(images)))}
     Duplicates(images, scanner, dataset).drop_repeats(indices)
     return {"train": [], "val": [], "test": [images[index] for index in indices["test"]]}
 
 
-def _groups(images: list[Checked], pattern: str | None, dataset: Dataset) -> list[str | None]:
+def _groups(images: list[CheckedImage], pattern: str | None, dataset: Dataset) -> list[str | None]:
     """Return each image's group, or None where it has none.
 
     The group is what `data.group` captures, or else matches, in the file's name or else its path.
@@ -80,7 +80,7 @@ def _groups(images: list[Checked], pattern: str | None, dataset: Dataset) -> lis
 
 def _make_missing(
     indices: SplitIndices,
-    images: list[Checked],
+    images: list[CheckedImage],
     groups: Sequence[str | None],
     all_scenes: Sequence[int],
     dataset: Dataset,
@@ -119,7 +119,7 @@ def _make_missing(
         dataset.note("made_split", name, f"found no {name} split to keep; {outcome}")
 
 
-def _key(image: Checked, group: str | None) -> str:
+def _key(image: CheckedImage, group: str | None) -> str:
     """Return a hash of the image's group, or else of its bytes."""
     return hashlib.sha256(ascii(group).encode()).hexdigest() if group else image.sha256
 

@@ -23,7 +23,7 @@ from yoloforge.export.measurement import (
 )
 from yoloforge.export.records import FORMAT, ExportLatencies, ExportScores
 from yoloforge.inference.split_results import results_in
-from yoloforge.models.cost import cost_of
+from yoloforge.models.cost import Cost, cost_of
 from yoloforge.models.spec import ModelSpec
 from yoloforge.models.weights import load_network
 
@@ -35,6 +35,7 @@ class Deployment:
     """What was exported, and how each file did."""
 
     spec: ModelSpec
+    cost: Cost
     measurements: dict[str, Measurement]
     """The measurements of "unfused", "fused", "ONNX" and perhaps "INT8"."""
     images: int
@@ -46,7 +47,6 @@ class Deployment:
 
     def scores(self, file_names: Mapping[str, str]) -> ExportScores:
         """Return the content of scores.json, given the name of each measured file."""
-        cost = cost_of(self.spec)
         return {
             "format": FORMAT,
             "images": self.images,
@@ -54,8 +54,8 @@ class Deployment:
                 name: {"file": file_names[name], "bytes": m.bytes, "ap": m.ap, "ap50": m.ap50}
                 for name, m in self.measurements.items()
             },
-            "gflops": round(cost.gflops, 4),
-            "parameters": cost.deploy_parameters,
+            "gflops": round(self.cost.gflops, 4),
+            "parameters": self.cost.deploy_parameters,
         }
 
     def latencies(self) -> ExportLatencies:
@@ -85,14 +85,15 @@ def export_and_measure(
     trained = load_network(weights)
     graph = shaped_graph(trained, train, params)
 
-    indices = val.spread(MOST_IMAGES)
+    indices = val.spaced_indices(MOST_IMAGES)
     results = results_in(trained.to(device), val, indices)
-    confidence = best_confidence(Matches.of(val.part(indices), results))
+    confidence = best_confidence(Matches.of(val.subset(indices), results))
     trained.spec = replace(trained.spec, confidence=confidence or trained.spec.confidence)
     export(trained.cpu(), graph, list(train.some_images(_DRIFT_IMAGES)), files, nms=params.nms)
 
+    cost = cost_of(trained)
     if has_gpu and not params.int8:  # INT8's small loss takes many images to tell.
-        step = math.ceil(len(indices) / images_for_a_cpu(trained.spec))
+        step = math.ceil(len(indices) / images_for_a_cpu(cost.gflops))
         indices = indices[:: step or 1]
     fused = load_network(files.weights)
     fused_results = results_in(fused.to(device), val, indices)
@@ -110,6 +111,7 @@ def export_and_measure(
         )
     return Deployment(
         spec=fused.spec,
+        cost=cost,
         measurements=measurements,
         images=len(indices),
         is_confidence_tuned=bool(confidence),

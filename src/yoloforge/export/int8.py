@@ -37,7 +37,7 @@ def export_int8(
     batches = inputs(console.track(images, "Calibrating", count), spec.input_size)
     with atomic_write(path) as draft:
         save_onnx(quantised(graph, batches), spec, draft, nms=params.nms)
-        in_int8 = measure_onnx(draft, val, val.spread(MOST_IMAGES))
+        in_int8 = measure_onnx(draft, val, val.spaced_indices(MOST_IMAGES))
         lost = round((in_float.ap or 0) - (in_int8.ap or 0), 6)
         if lost > params.int8_max_loss:
             raise ModelError(

@@ -11,7 +11,6 @@ from yoloforge.export.latency import runtime_ms
 from yoloforge.inference.detector import Detector
 from yoloforge.inference.runtimes import Runtime, in_pytorch
 from yoloforge.inference.split_results import results_in
-from yoloforge.models.cost import cost_of
 from yoloforge.models.network import Network
 from yoloforge.models.spec import ModelSpec
 
@@ -38,22 +37,22 @@ def measure_onnx(file: Path, val: Split, indices: Sequence[int]) -> Measurement:
     """Score an ONNX file on the images at `indices`, and time it."""
     detector = Detector.load(file)
     results = results_in(detector, val, indices)
-    return _measure(file, detector.runtime, detector.spec, val.part(indices), results)
+    return _measure(file, detector.runtime, detector.spec, val.subset(indices), results)
 
 
 def measure_network(
     file: Path, network: Network, val: Split, indices: Sequence[int], results: Entries
 ) -> Measurement:
     """Score a file's network by its `results` in the images at `indices`, and time it."""
-    labels = val.part(indices)
+    labels = val.subset(indices)
     image_ids = {image["id"] for image in labels["images"]}
     results = [result for result in results if result["image_id"] in image_ids]
     return _measure(file, in_pytorch(network.cpu()), network.spec, labels, results)
 
 
-def images_for_a_cpu(spec: ModelSpec) -> int:
-    """Return how many images a CPU scores with this model in some seconds."""
-    return min(max(round(_CPU_GFLOP / cost_of(spec).gflops), _FEWEST_IMAGES), MOST_IMAGES)
+def images_for_a_cpu(gflops: float) -> int:
+    """Return how many images a CPU scores with a model of this cost in some seconds."""
+    return min(max(round(_CPU_GFLOP / gflops), _FEWEST_IMAGES), MOST_IMAGES)
 
 
 def _measure(

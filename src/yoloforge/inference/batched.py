@@ -20,7 +20,7 @@ from yoloforge.inference.postprocessing import (
     SCORING_CONFIDENCE,
     postprocess,
 )
-from yoloforge.models.network import InferenceModel, Network
+from yoloforge.models.network import InferenceModel, Network, as_input
 from yoloforge.models.spec import ModelSpec
 from yoloforge.structures.detections import Detections
 from yoloforge.structures.window import Window
@@ -60,11 +60,6 @@ def detections(
             in_inputs = postprocess_on_device(boxes, scores, batch, spec)
         for key, in_input in zip(keys, in_inputs, strict=True):
             yield key, in_input.to_image(windows[key])
-
-
-def as_input(pixels: Tensor) -> Tensor:
-    """Turn uint8 pixels [image, y, x, 3] into a network's input [image, 3, y, x], from 0 to 1."""
-    return pixels.permute(0, 3, 1, 2) / 255
 
 
 def postprocess_on_device(

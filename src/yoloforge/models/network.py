@@ -13,8 +13,7 @@ from yoloforge.config.schema import LossParams
 from yoloforge.models.decoders import BoxDecoder, PointDecoder
 from yoloforge.models.families.base import BaseBackbone
 from yoloforge.models.families.registry import arch_of, family_of
-from yoloforge.models.heads import AnchorFreeHead
-from yoloforge.models.heads import Logits as Logits
+from yoloforge.models.heads import AnchorFreeHead, Logits
 from yoloforge.models.layers import scale_width
 from yoloforge.models.losses.anchor_free import AnchorFreeLoss
 from yoloforge.models.losses.base import Gains, Loss
@@ -145,3 +144,8 @@ class InferenceModel(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.network(images).lead
         return self.decoder.boxes(logits), self.decoder.scores(logits)
+
+
+def as_input(pixels: Tensor) -> Tensor:
+    """Turn uint8 pixels [image, y, x, 3] into a network's input [image, 3, y, x], from 0 to 1."""
+    return pixels.permute(0, 3, 1, 2) / 255

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from yoloforge.errors import ModelError
 from yoloforge.models.network import Network, build_network
-from yoloforge.models.spec import ModelSpec
-from yoloforge.models.spec import read_spec as read_spec
+from yoloforge.models.spec import ModelSpec, read_spec
 from yoloforge.utils.files import write_bytes
 
 

@@ -54,7 +54,9 @@ def with_declared_stages(file: Path) -> str:
             if isinstance(declared, list):
                 _merge(entry.setdefault(key, []), declared)
             elif isinstance(declared, dict):
-                entry.setdefault(key, {}).update(declared)
+                if key not in entry:
+                    entry.insert(0, key, {})  # the last key holds the comment on the next stage
+                entry[key].update(declared)
             else:
                 entry.setdefault(key, declared)
     return dump_yaml(document)
@@ -85,8 +87,16 @@ def _merge(entries: list[Any], declared: list[Any]) -> None:
     def name_of(entry: Any) -> str:
         return entry if isinstance(entry, str) else next(iter(entry))
 
+    present = set(map(name_of, entries))
+    missing = [entry for entry in declared if name_of(entry) not in present]
+    if not entries:
+        entries.extend(missing)
+        return
+    # The last entry holds the comment on whatever follows the list, so it stays last.
+    if missing and name_of(entries[-1]) in _RETIRED:
+        entries[-1] = missing.pop()
+    for entry in missing:
+        entries.insert(len(entries) - 1, entry)
     for index in reversed(range(len(entries))):
         if name_of(entries[index]) in _RETIRED:
             del entries[index]
-    present = set(map(name_of, entries))
-    entries.extend(entry for entry in declared if name_of(entry) not in present)

@@ -8,7 +8,8 @@ from yoloforge.data.formats.registry import READERS, readings
 from yoloforge.data.images import IMAGE_SUFFIXES
 from yoloforge.data.source.class_folders import class_folders
 from yoloforge.data.source.files import File, files_in, is_archive
-from yoloforge.data.source.index import SourceIndex, root_of
+from yoloforge.data.source.guards import dataset_roots
+from yoloforge.data.source.index import SourceIndex
 from yoloforge.errors import DatasetError, ParamsError
 from yoloforge.utils.code_hash import PACKAGE, code_hashes, reach
 from yoloforge.utils.file_hashes import FileHashes
@@ -28,11 +29,11 @@ class SourceAwayError(DatasetError):
 def data_fingerprint(params: DataParams, cache: Path) -> str:
     """Hash the content of all that `ingest` reads."""
     source = Path(params.source)
-    images = Path(params.images) if params.images else None
-    if missing := [path for path in (source, images) if path and not path.exists()]:
+    if missing := [
+        path for path in (params.source, params.images) if path and not Path(path).exists()
+    ]:
         raise SourceAwayError(f"{missing[0]}: no such folder or file; check the dataset's path")
-    roots = [root for root in (root_of(source, images), images) if root]
-    files = [file for root in roots for file in files_in(root)]
+    files = [file for root in dataset_roots(params) for file in files_in(root)]
     hashes = FileHashes(cache / "hashes/data.json")
     if source.is_dir() or is_archive(source):
         value = digest([file.name for file in files], hashes.of(_on_disk(files)))

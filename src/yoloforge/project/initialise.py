@@ -20,9 +20,9 @@ from yoloforge.models.convert.loading import read_weights
 from yoloforge.models.spec import ModelSpec
 from yoloforge.project import scaffold
 from yoloforge.project.choices import recipes, suggest
-from yoloforge.project.choices.batching import whole_batch
+from yoloforge.project.choices.batching import divisible_batch
 from yoloforge.project.choices.flip_safety import mirrored_pair
-from yoloforge.project.choices.forecast import Pace, Workload
+from yoloforge.project.choices.forecast import StepTimeModel, Workload
 from yoloforge.project.dvc_file import refuse_stale
 from yoloforge.project.paths import Project, ProjectPaths
 from yoloforge.training.devices import Hardware, announced_gpus
@@ -146,20 +146,22 @@ def _for_dataset(
         show_audit(dataset.at(params.model.resolution))
         notes = _vetted(params, source)
         workers = params.train.workers
-        measure = partial(Pace.measure, params, Workload.of(dataset))
-        pace = (
+        measure = partial(StepTimeModel.measure, params, Workload.of(dataset))
+        step_time = (
             cluster.as_a_worker(measure, workers) if cluster else measure(hardware.cores / workers)
         )
 
     if minutes:
-        settings["train.epochs"] = suggest.epochs_within(minutes, params, pace)
-    length = suggest.for_length(settings["train.epochs"], params.train.batch, pace.work, hardware)
+        settings["train.epochs"] = suggest.epochs_within(minutes, params, step_time)
+    length = suggest.for_length(
+        settings["train.epochs"], params.train.batch, step_time.work, hardware
+    )
     settings |= length | fixed
     params = _checked(settings)
-    schedule = Schedule.of(params.train, pace.work.sampler(params).steps)
+    schedule = Schedule.of(params.train, step_time.work.sampler(params).steps)
     if warning := schedule.shortfall(from_detector=bool(source and source.classes)):
         console.warn(warning)
-    return settings, [*notes, _time_note(params, pace)]
+    return settings, [*notes, _time_note(params, step_time)]
 
 
 def _cluster_of(params: Params) -> AbstractContextManager["Cluster | None"]:
@@ -186,7 +188,7 @@ def _demo_batch(fixed: Settings) -> Settings:
     """Raise the template's batch to the next that divides among the workers and their passes."""
     train = _draft(fixed).train
     usual = _draft({}).train.batch
-    batch = whole_batch(usual, train.workers * train.accumulate, least_each=2)
+    batch = divisible_batch(usual, train.workers * train.accumulate, least_each=2)
     return {} if "train.batch" in fixed or batch == usual else {"train.batch": batch}
 
 
@@ -222,8 +224,8 @@ def _download_notes(backbone: str) -> list[str]:
     ]
 
 
-def _time_note(params: Params, pace: Pace) -> str:
-    minutes = pace.seconds(params) / 60
+def _time_note(params: Params, step_time: StepTimeModel) -> str:
+    minutes = step_time.seconds(params) / 60
     length = (
         f"{minutes / 60:,.1f} hours" if minutes > 120 else f"{minutes:.{minutes < 10:d}f} minutes"
     )

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from yoloforge.config.schema import Params
 from yoloforge.data.shards import Split
 from yoloforge.models.anchors import anchors_for, box_sizes, choose_anchors
+from yoloforge.models.anchors_file import AnchorsDocument, read_anchors
 from yoloforge.models.convert.compatibility import check_agreement, check_frozen, inherit
 from yoloforge.models.spec import ModelSpec
 from yoloforge.project.paths import Project
@@ -15,7 +15,6 @@ from yoloforge.training.classifier.job import ClassifierJob
 from yoloforge.training.init_weights import StartingWeights
 from yoloforge.training.job import Job
 from yoloforge.training.key import code_key
-from yoloforge.utils.files import read_json
 
 
 class JobFactory:
@@ -25,11 +24,11 @@ class JobFactory:
     settings, their work is done again here.
     """
 
-    def __init__(self, project: Project, code: str = "") -> None:
+    def __init__(self, project: Project) -> None:
         self._project = project
         self._train = Split(project.dataset, "train")
         self._starts = StartingWeightsCache(project)
-        self._anchors = {_anchor_inputs(project.params): read_json(project.anchors)}
+        self._anchors = {_anchor_inputs(project.params): read_anchors(project.anchors)}
 
     def job(self, params: Params) -> Job:
         model = params.model
@@ -54,7 +53,7 @@ class JobFactory:
             checkpoint_seconds=params.cluster.checkpoint_seconds,
         )
 
-    def _anchors_of(self, params: Params, source: ModelSpec | None) -> dict[str, Any]:
+    def _anchors_of(self, params: Params, source: ModelSpec | None) -> AnchorsDocument:
         if (inputs := _anchor_inputs(params)) not in self._anchors:
             self._anchors[inputs] = choose_anchors(box_sizes(self._train), params, source)
         return self._anchors[inputs]
@@ -74,7 +73,7 @@ def with_classifier_backbone(job: Job, backbone: Path) -> Job:
 
 
 def classifier_job(
-    project: Project, params: Params, start: StartingWeights | None, code: str = ""
+    project: Project, params: Params, start: StartingWeights | None
 ) -> ClassifierJob:
     return ClassifierJob(
         spec=ModelSpec.of(params.model, (), ()).of_backbone(),

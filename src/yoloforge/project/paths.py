@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from yoloforge.config.loading import changed, load_params
+from yoloforge.config.loading import load_params, with_settings
 from yoloforge.config.schema import Params
 from yoloforge.config.search_space import settings_of
 from yoloforge.errors import YoloforgeError
@@ -129,4 +129,6 @@ class Project(ProjectPaths):
 
     def chosen_params(self) -> Params:
         """Return the settings of params.yaml, with those of the search's winner over them."""
-        return changed(self.params, settings_of(read_json(self.best_trial)), str(self.best_trial))
+        return with_settings(
+            self.params, settings_of(read_json(self.best_trial)), str(self.best_trial)
+        )

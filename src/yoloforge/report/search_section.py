@@ -8,11 +8,10 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from yoloforge.project.search_summary import SearchSummary
 from yoloforge.report.plots import STYLE, log_scale, png
 from yoloforge.utils.console import setting_text
 
-_Summary = Mapping[str, Any]
-"""A search's summary.json."""
 _TrialRow = Mapping[str, Any]
 """One of the summary's trials."""
 
@@ -22,7 +21,7 @@ _WINNER: dict[str, Any] = {"marker": "*", "color": _GREEN, "s": 230, "zorder": 3
 _PANELS_IN_A_ROW = 3
 
 
-def trials_table(search: _Summary) -> tuple[list[str], list[list[object]]]:
+def trials_table(search: SearchSummary) -> tuple[list[str], list[list[object]]]:
     """Return the header and the rows of a table of trials.
 
     Only trials that trained equally long are ranked against each other.
@@ -47,7 +46,7 @@ def trials_table(search: _Summary) -> tuple[list[str], list[list[object]]]:
 
 
 @STYLE
-def front_plot(search: _Summary) -> bytes:
+def front_plot(search: SearchSummary) -> bytes:
     """Plot each trial's val AP against its cost, with the Pareto front."""
     figure = Figure((8.6, 4.6), layout="constrained")
     axes = figure.subplots()
@@ -94,7 +93,7 @@ def front_plot(search: _Summary) -> bytes:
 
 
 @STYLE
-def settings_plot(search: _Summary) -> bytes:
+def settings_plot(search: SearchSummary) -> bytes:
     """Plot val AP against each searched setting, at the end and after the first round.
 
     The first round is the one moment at which all trials can be compared.
@@ -127,7 +126,7 @@ def settings_plot(search: _Summary) -> bytes:
     return png(figure)
 
 
-def _finished_and_stopped(search: _Summary) -> tuple[list[_TrialRow], list[_TrialRow]]:
+def _finished_and_stopped(search: SearchSummary) -> tuple[list[_TrialRow], list[_TrialRow]]:
     return (
         [row for row in search["trials"] if row["status"] in ("winner", "finished")],
         [row for row in search["trials"] if row["status"] == "stopped"],

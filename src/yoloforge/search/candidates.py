@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, reduce
 from typing import NamedTuple
 
-from yoloforge.config.loading import changed
+from yoloforge.config.loading import with_settings
 from yoloforge.config.schema import COSTS, Params
 from yoloforge.config.search_space import draws, other_axes
 from yoloforge.errors import ParamsError, listing
@@ -96,7 +96,7 @@ def _distinct(
     seen = {_identity(baseline)}
     for settings in draws(params):
         try:
-            chosen = changed(params, settings, "a draw")
+            chosen = with_settings(params, settings, "a draw")
             job = job_for(chosen)
         except ParamsError as error:
             conflicts[str(error).splitlines()[-1].strip()] += 1

@@ -2,13 +2,13 @@
 
 import json
 from dataclasses import asdict
-from typing import Any
 
 from yoloforge.config.loading import search_inputs
 from yoloforge.config.search_space import settings_of
 from yoloforge.project.paths import Project
+from yoloforge.project.search_summary import SearchSummary, read_search_summary
 from yoloforge.utils import console
-from yoloforge.utils.files import read_json, write_bytes, write_csv, write_json
+from yoloforge.utils.files import write_bytes, write_csv, write_json
 
 
 def run(project: Project) -> None:
@@ -38,7 +38,7 @@ def _pass_through(project: Project) -> None:
     write_csv(project.search_table, [row])
     write_json(project.best_trial, row)
     if project.adopted_search.exists():
-        search = read_json(project.adopted_search)
+        search = read_search_summary(project.adopted_search)
         inputs = search_inputs(project.params)
         tried = (settings_of(trial).items() for trial in search["trials"])
         if any(all(inputs[key] == json.dumps(value) for key, value in one) for one in tried):
@@ -46,7 +46,7 @@ def _pass_through(project: Project) -> None:
     console.say(f"Search is off (search.trials is 0), so the model keeps {shape}.")
 
 
-def _write_summary(project: Project, search: Any) -> None:
+def _write_summary(project: Project, search: SearchSummary) -> None:
     from yoloforge.report.search_section import front_plot, settings_plot
 
     write_json(project.search_summary, search)

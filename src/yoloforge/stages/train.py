@@ -16,6 +16,7 @@ from yoloforge.integrations.mlflow.tracking import (
 from yoloforge.models.weights import save_network
 from yoloforge.project.jobs import JobFactory, with_classifier_backbone
 from yoloforge.project.paths import Project
+from yoloforge.project.search_summary import read_search_summary
 from yoloforge.stages.trainers import train_one
 from yoloforge.training.checkpoint import Checkpoint, Epoch
 from yoloforge.training.job import Job
@@ -73,10 +74,12 @@ def _announce(job: Job, where: str) -> None:
 
 def _describe_run(project: Project, job: Job, params: Params) -> RunDescription:
     """Name the MLflow run by its inputs, for this stage and the later ones."""
-    search = read_json(project.search_summary) if project.search_summary.exists() else {}
-    searched = {k: v for k, v in search.get("inputs", {}).items() if k.startswith("search.")}
-    settings = describe_settings(params) | searched
-    trials = search.get("trials")
+    settings = describe_settings(params)
+    trials = None
+    if project.search_summary.exists():
+        search = read_search_summary(project.search_summary)
+        settings |= {k: v for k, v in search["inputs"].items() if k.startswith("search.")}
+        trials = search["trials"]
     return RunDescription(
         key=digest(job.key, job.dataset_hash, settings, trials),
         dataset_hash=job.dataset_hash,
@@ -86,7 +89,7 @@ def _describe_run(project: Project, job: Job, params: Params) -> RunDescription:
 
 def _log_earlier_stages(project: Project, run: Run) -> None:
     if project.search_summary.exists():
-        log_search(run, read_json(project.search_summary))
+        log_search(run, read_search_summary(project.search_summary))
         run.log_files(project.front_plot, project.settings_plot)
     phases = read_json(project.classifier_phases)
     run.log_results({f"pretrain/accuracy_at_{p['resolution']}": p["accuracy"] for p in phases})

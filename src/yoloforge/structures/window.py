@@ -89,9 +89,6 @@ class Window:
         scale_xy = np.divide(_size_of(self.input_box), _size_of(self.image_box))
         return np.tile(scale_xy, 2).astype(np.float32)
 
-    window = property(lambda self: self.input_box)  # the former name of `input_box`
-    to_original = to_image  # the former name of `to_image`
-
 
 def _size_of(box: PixelBox) -> Size:
     left, top, right, bottom = box

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from yoloforge.config.schema import TrainParams
-from yoloforge.training.devices import Tell, deterministic_where_possible
+from yoloforge.training.devices import OnFallback, deterministic_where_possible
 from yoloforge.training.loader.sampler import AugmentDraw
 from yoloforge.utils.gpus import first_sentence
 
@@ -22,15 +22,15 @@ StepFunction = Callable[[AugmentDraw, Tensor, int], None]
 
 
 def graphed_where_possible(
-    step: StepFunction, params: TrainParams, device: torch.device, tell: Tell
+    step: StepFunction, params: TrainParams, device: torch.device, on_fallback: OnFallback
 ) -> StepFunction:
     """Return `step` with the determinism and CUDA graphs that `train.speed` asks for.
 
-    Where the network rules either out, the step falls back and `tell` is called with the reason.
+    Where the network rules either out, the step falls back and tells `on_fallback` why.
     """
-    step = deterministic_where_possible(step, tell)
+    step = deterministic_where_possible(step, on_fallback)
     is_possible = device.type == "cuda" and params.workers == 1
-    return GraphedStep(step, tell) if is_possible and params.speed.cuda_graphs else step
+    return GraphedStep(step, on_fallback) if is_possible and params.speed.cuda_graphs else step
 
 
 class GraphedStep:
@@ -43,9 +43,9 @@ class GraphedStep:
     warm-up, and before a capture larger than theirs, and memory stays that of the largest size.
     """
 
-    def __init__(self, step: StepFunction, tell: Tell) -> None:
+    def __init__(self, step: StepFunction, on_fallback: OnFallback) -> None:
         self._step = step
-        self._tell = tell
+        self._on_fallback = on_fallback
         self._stream = torch.cuda.Stream()
         self._memory_pool = torch.cuda.graph_pool_handle()
         self._static_inputs: list[Tensor] = []
@@ -110,7 +110,7 @@ class GraphedStep:
     def _fall_back_to_eager(self, reason: str) -> None:
         self._can_capture = False
         self._graphs = {}
-        self._tell(f"training goes without CUDA graphs, and so more slowly: {reason}")
+        self._on_fallback(f"training goes without CUDA graphs, and so more slowly: {reason}")
 
     def _drop_graphs(self) -> None:
         torch.cuda.synchronize()

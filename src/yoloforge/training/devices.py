@@ -16,7 +16,7 @@ from yoloforge.utils import console
 from yoloforge.utils.gpus import Gpu, Gpus, find_gpus
 
 Arguments = ParamSpec("Arguments")
-Tell = Callable[[str], object]
+OnFallback = Callable[[str], object]
 """A function that is told what a run goes without, and why."""
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
@@ -80,7 +80,7 @@ def prepare(device: torch.device, *, deterministic: bool) -> None:
 
 
 def deterministic_where_possible(
-    step: Callable[Arguments, None], tell: Tell
+    step: Callable[Arguments, None], on_fallback: OnFallback
 ) -> Callable[Arguments, None]:
     """Wrap a step, so that it is taken again with any kernel if it has no deterministic one.
 
@@ -94,7 +94,7 @@ def deterministic_where_possible(
             operation, is_that, _ = str(error).partition(_NOT_DETERMINISTIC)
             if not is_that:
                 raise
-        tell(f"training will not repeat to the bit: {operation} has no deterministic kernel")
+        on_fallback(f"training will not repeat to the bit: {operation} has no deterministic kernel")
         torch.use_deterministic_algorithms(True, warn_only=True)
         warnings.filterwarnings("ignore", ".*deterministic")
         return step(*arguments, **options)

@@ -8,13 +8,13 @@ from pathlib import Path
 from yoloforge.config.schema import ClusterParams, TrainParams
 from yoloforge.data.shards import Split
 from yoloforge.models.convert.transfer import Transfer, matching_classes
-from yoloforge.models.network import Network
+from yoloforge.models.network import Network, as_input
 from yoloforge.models.spec import ModelSpec
 from yoloforge.models.weights import Weights
 from yoloforge.training.checkpoint import CheckpointStore
 from yoloforge.training.init_weights import StartingWeights, initial_network
 from yoloforge.training.key import data_key
-from yoloforge.training.loader.cached_dataset import CachedDataset, as_input
+from yoloforge.training.loader.cached_dataset import CachedDataset
 from yoloforge.training.loader.sampler import Sampler
 from yoloforge.training.optim.schedule import Schedule
 from yoloforge.utils.files import digest
@@ -54,13 +54,13 @@ class Job:
     def split(self, name: str) -> Split:
         return Split(self.dataset, name)
 
-    def decoded(self, name: str) -> CachedDataset:
+    def cached_dataset(self, name: str) -> CachedDataset:
         whole = CachedDataset.of(self.split(name), self.spec.resolution, self.cache)
         return whole.without(self.left_out) if name == "train" and self.left_out else whole
 
     @cached_property
     def sampler(self) -> Sampler:
-        return Sampler.of(self.params, self.spec, len(self.decoded("train")), self.seed)
+        return Sampler.of(self.params, self.spec, len(self.cached_dataset("train")), self.seed)
 
     @property
     def schedule(self) -> Schedule:
@@ -93,10 +93,10 @@ class Job:
 
     def decode_images(self) -> None:
         for name in ("train", "val"):
-            self.decoded(name).fill_cache()
+            self.cached_dataset(name).fill_cache()
 
     def initial_network(self) -> tuple[Network, Transfer]:
-        train = self.decoded("train")
+        train = self.cached_dataset("train")
         sample = train.read(range(0, len(train), math.ceil(len(train) / _SAMPLE_IMAGES)))
         return initial_network(self.spec, self.seed, self.start, as_input(sample))
 

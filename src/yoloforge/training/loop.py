@@ -61,8 +61,8 @@ def train(
     devices.prepare(device, deterministic=params.speed.deterministic)
     job.decode_images()
     network, loaded = job.initial_network()
-    loader = BatchLoader(job.decoded("train"), sampler, rank, device)
-    step = Step(network, loader.pool, params, schedule, loaded.whole)
+    loader = BatchLoader(job.cached_dataset("train"), sampler, rank, device)
+    step = Step(network, loader.buffer, params, schedule, loaded.whole)
     went_without: list[str] = []
     take_step = graphed_where_possible(step, params, device, went_without.append)
     validate = Validator(job.split("val"), job.spec.resolution, job.cache, params.workers)

@@ -18,8 +18,8 @@ _IGNORED_COLOUR = (170, 170, 170)
 def first_batch_picture(job: Job) -> Image.Image:
     """Draw the start of the first batch with its boxes. Ignored regions are grey and unnamed."""
     sampler = replace(job.sampler, ranks=1)
-    loader = BatchLoader(job.decoded("train"), sampler, 0, torch.device("cpu"))
-    augment = Augmenter(loader.pool, job.params.augment)
+    loader = BatchLoader(job.cached_dataset("train"), sampler, 0, torch.device("cpu"))
+    augment = Augmenter(loader.buffer, job.params.augment)
     images, targets, _ = augment(next(loader.draws(0)), job.spec.resolution)
     scale = _SIDE / job.spec.resolution
     names = job.spec.classes

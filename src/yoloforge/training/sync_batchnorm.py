@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from yoloforge.models.network import Logits
+from yoloforge.models.heads import Logits
 
 
 def with_sync_batchnorm(network: Callable[[Tensor], Logits]) -> Callable[[Tensor], Logits]:

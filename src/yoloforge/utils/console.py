@@ -132,6 +132,16 @@ class ProgressBar:
         return f"{timedelta(seconds=round(left_s))} left"
 
 
+class NoProgress(ProgressBar):
+    """A block that shows no progress, since a server waits in it or another program prints."""
+
+    def __init__(self) -> None:
+        super().__init__("")
+
+    def line(self, *, with_bar: bool) -> str:
+        return ""
+
+
 def track(items: Iterable[T], title: str, total: int | None) -> Iterator[T]:
     """Yield the items, and show how many are done."""
     with ProgressBar(title, total) as bar:
@@ -182,11 +192,13 @@ class _StatusLine:
             with self._lock:
                 if stop.is_set():
                     return
-                if _err.is_terminal or _is_notebook():
-                    self._draw(self._bars[-1].line(with_bar=True))
-                elif time.monotonic() - self._printed_at > _LONGEST_SILENCE_S:
+                is_live = _err.is_terminal or _is_notebook()
+                line = self._bars[-1].line(with_bar=is_live)
+                if is_live:
+                    self._draw(line)
+                elif line and time.monotonic() - self._printed_at > _LONGEST_SILENCE_S:
                     with self.cleared():
-                        _err.print(self._bars[-1].line(with_bar=False))
+                        _err.print(line)
 
     def _draw(self, line: str) -> None:
         """Write over the last line. A notebook follows a carriage return, but no escape code."""

@@ -178,10 +178,11 @@ def test_letterboxing_maps_boxes_there_and_back(size):
     frame = Window.square(size, 96)
     whole = np.array([[0, 0, *size]], np.float32)
     assert (
-        bright_box(Image.fromarray(frame.pixels(Image.new("RGB", size, "white")))) == frame.window
+        bright_box(Image.fromarray(frame.pixels(Image.new("RGB", size, "white"))))
+        == frame.input_box
     )
-    assert np.allclose(frame.to_input(whole), frame.window)
-    assert np.allclose(frame.to_original(frame.to_input(whole / 3)), whole / 3, atol=1e-3)
+    assert np.allclose(frame.to_input(whole), frame.input_box)
+    assert np.allclose(frame.to_image(frame.to_input(whole / 3)), whole / 3, atol=1e-3)
 
 
 def test_a_given_split_is_kept_and_the_missing_one_comes_from_train(tmp_path):

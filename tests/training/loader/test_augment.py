@@ -9,9 +9,10 @@ from support import CPU
 from yoloforge.config.catalogue import input_sides
 from yoloforge.config.schema import ArchConfig, AugmentParams
 from yoloforge.data.shards import Split
+from yoloforge.models.network import as_input
 from yoloforge.training.loader.augment import Augmenter
 from yoloforge.training.loader.batch_loader import BatchLoader
-from yoloforge.training.loader.cached_dataset import CachedDataset, as_input
+from yoloforge.training.loader.cached_dataset import CachedDataset
 from yoloforge.training.loader.sampler import AugmentDraw, Sampler
 
 SIDE = 96
@@ -37,7 +38,7 @@ def draw(params, step=0):
 
 def augmented(split, params, step=0, side=SIDE, **changes):
     loader = BatchLoader(split, sampler_of(params), 0, CPU)
-    return Augmenter(loader.pool, params)(next(loader.draws(step))._replace(**changes), side)
+    return Augmenter(loader.buffer, params)(next(loader.draws(step))._replace(**changes), side)
 
 
 def test_with_everything_off_images_pass_unchanged(split):

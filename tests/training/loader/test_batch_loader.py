@@ -23,10 +23,10 @@ def test_the_buffer_holds_what_each_step_draws(easy, tmp_path, batch, rank, rank
     job = make_job(easy, tmp_path, batch=batch, workers=ranks)
     split = Split(easy, "train")
     squares = np.stack([Window.square(split.size(i), 64).pixels(split.image(i)) for i in range(16)])
-    loader = BatchLoader(job.decoded("train"), job.sampler, rank, CPU)
+    loader = BatchLoader(job.cached_dataset("train"), job.sampler, rank, CPU)
     for step, draw in zip(range(first, first + 40), loader.draws(first), strict=False):
         assert torch.equal(draw.images, job.sampler.draw(step, rank).images)
-        buffered = loader.pool.batches.flatten(0, 1)
+        buffered = loader.buffer.batches.flatten(0, 1)
         assert np.array_equal(buffered[draw.buffer_rows], squares[draw.images])
         # On a GPU the next batch is being copied while the step runs.
         newest = job.sampler.draw(step + 1, rank).buffer_rows[:, -1]
@@ -44,7 +44,7 @@ def test_an_image_is_read_once_an_epoch_and_waiting_is_counted(easy, tmp_path, m
         return read(self, indices)
 
     monkeypatch.setattr(CachedDataset, "read", slowly)
-    loader = BatchLoader(job.decoded("train"), job.sampler, 0, CPU)
+    loader = BatchLoader(job.cached_dataset("train"), job.sampler, 0, CPU)
     threads = threading.active_count()
     draws = loader.draws(0)
     for _ in range(16):

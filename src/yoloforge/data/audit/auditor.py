@@ -13,7 +13,7 @@ from yoloforge.data.audit.scan import ImageScanner
 from yoloforge.data.classes import Changes
 from yoloforge.data.fixes import Fix, apply_fixes
 from yoloforge.data.formats.registry import disagreement, readings
-from yoloforge.data.records import HELD_OUT, Checked, Dataset, Finding, Splits
+from yoloforge.data.records import HELD_OUT, CheckedImage, Dataset, Finding, Splits
 from yoloforge.data.source.index import SourceIndex
 from yoloforge.data.splits import all_in_test, split
 
@@ -103,13 +103,13 @@ def audit_for_scoring(data: DataParams, learnt: Sequence[str]) -> Audit:
     return Audit(dataset.format, ids, {}, splits, dataset.findings, {}, dataset.changes)
 
 
-def _all_images(splits: Splits) -> Iterator[Checked]:
+def _all_images(splits: Splits) -> Iterator[CheckedImage]:
     return (image for images in splits.values() for image in images)
 
 
 def _agreed_reading(
     datasets: list[Dataset], source: str, scanner: ImageScanner
-) -> tuple[Dataset, list[Checked]]:
+) -> tuple[Dataset, list[CheckedImage]]:
     """Return the first format's reading. Raise unless the others give the same boxes and splits."""
     records = {record.file: record for dataset in datasets for record in dataset.records}
     infos = dict(zip(records, scanner.scan(list(records.values())), strict=True))
@@ -128,7 +128,7 @@ def _agreed_reading(
     return first, images
 
 
-def _difference(first: Checked | None, second: Checked | None) -> str | None:
+def _difference(first: CheckedImage | None, second: CheckedImage | None) -> str | None:
     """Return how two readings of one image differ, as part of a sentence, or None."""
     if not (first and second):
         return "do not both label"

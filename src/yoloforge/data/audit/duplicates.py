@@ -7,7 +7,7 @@ from yoloforge.data.audit.label_comparison import same_labels, same_objects
 from yoloforge.data.audit.perceptual_hash import DUPLICATE_COSINE
 from yoloforge.data.audit.repair import left_out
 from yoloforge.data.audit.scan import ImageScanner
-from yoloforge.data.records import HELD_OUT, SPLITS, Checked, Dataset
+from yoloforge.data.records import HELD_OUT, SPLITS, CheckedImage, Dataset
 
 SplitIndices = dict[str, list[int]]
 """Each split's images, as indices into the list of all images."""
@@ -16,7 +16,7 @@ SplitIndices = dict[str, list[int]]
 class Duplicates:
     """Removes duplicates from splits and marks leaks, with a finding for each."""
 
-    def __init__(self, images: list[Checked], scanner: ImageScanner, dataset: Dataset) -> None:
+    def __init__(self, images: list[CheckedImage], scanner: ImageScanner, dataset: Dataset) -> None:
         self._images = images
         self._scanner = scanner
         self._dataset = dataset
@@ -66,7 +66,7 @@ class Duplicates:
         Where the labels differ, both stay, since only a person can tell which are right.
         """
         for split, members in indices.items():
-            first: dict[str, Checked] = {}
+            first: dict[str, CheckedImage] = {}
             repeats = set()
             dropped = set()
             for index in members:

@@ -3,13 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from yoloforge.data.records import Checked
+from yoloforge.data.records import CheckedImage
 
 _SAME_PX = 1.01
 """The tolerance for a box's side: converters round corners, and some count pixels from 1."""
 
 
-def same_labels(first: Checked, second: Checked) -> bool:
+def same_labels(first: CheckedImage, second: CheckedImage) -> bool:
     """Return whether two images have the same classes and, to a pixel, the same boxes."""
     if first.labels == second.labels or len(first.labels) != len(second.labels):
         return first.labels == second.labels
@@ -18,7 +18,7 @@ def same_labels(first: Checked, second: Checked) -> bool:
     return bool(close.any(0).all() and close.any(1).all())
 
 
-def same_objects(first: Checked, second: Checked) -> bool:
+def same_objects(first: CheckedImage, second: CheckedImage) -> bool:
     """Return whether the second's labels, taken as detections, would hit half of the first's."""
     if not (first.labels and second.labels):
         return first.labels == second.labels
@@ -31,7 +31,7 @@ def same_objects(first: Checked, second: Checked) -> bool:
 
 
 def _side_by_side(
-    first: Checked, second: Checked
+    first: CheckedImage, second: CheckedImage
 ) -> tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.bool_]]:
     """Return boxes [M, 1, 4] and [1, N, 4] in the smaller image's pixels, and which pairs match.
 

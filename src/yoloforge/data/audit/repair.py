@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from yoloforge.data.audit.scan import ImageInfo
-from yoloforge.data.records import SPLITS, Checked, Dataset, Finding, Label, Record
+from yoloforge.data.records import SPLITS, CheckedImage, Dataset, Finding, Label, Record
 from yoloforge.structures.box_formats import Box, Size
 
 SMALL_PX = 4
@@ -21,7 +21,7 @@ _SAME_PLACE = 0.02
 """Two boxes coincide if no side is further apart than this share of their size."""
 
 
-def checked_images(dataset: Dataset, infos: Mapping[str, ImageInfo | str]) -> list[Checked]:
+def checked_images(dataset: Dataset, infos: Mapping[str, ImageInfo | str]) -> list[CheckedImage]:
     """Return the dataset's readable images, with repaired boxes.
 
     `infos` has what the scan found for each file, or why it could not read it.
@@ -34,7 +34,7 @@ def checked_images(dataset: Dataset, infos: Mapping[str, ImageInfo | str]) -> li
         elif (labels := _as_displayed(record, info, dataset)) is not None:
             valid = tuple(_repaired(labels, info.size, record.file, dataset))
             images.append(
-                Checked(
+                CheckedImage(
                     record.file,
                     record.read,
                     record.split or "train",
@@ -151,7 +151,7 @@ def _repaired(labels: list[Label], size: Size, file: str, dataset: Dataset) -> I
         yield Label(label.name, box, label.crowd, label.area)
 
 
-def _find_misreading(images: list[Checked], dataset: Dataset) -> None:
+def _find_misreading(images: list[CheckedImage], dataset: Dataset) -> None:
     """Record a fault for each kind of finding that is the rule in a split.
 
     One such finding is an accident, but many mean that the labels were misread.
@@ -182,7 +182,7 @@ def _find_misreading(images: list[Checked], dataset: Dataset) -> None:
             )
 
 
-def drop_repeated_boxes(images: Iterable[Checked], dataset: Dataset) -> None:
+def drop_repeated_boxes(images: Iterable[CheckedImage], dataset: Dataset) -> None:
     """Drop the boxes that an image has twice, and report those that have two classes.
 
     Call it once the classes have their final names.
@@ -221,7 +221,7 @@ def narrow_side(box: Box, size: Size, resolution: int) -> float:
     return min(box[2] - box[0], box[3] - box[1]) * resolution / max(size)
 
 
-def small_boxes(images: Iterable[Checked], resolution: int) -> Iterator[Finding]:
+def small_boxes(images: Iterable[CheckedImage], resolution: int) -> Iterator[Finding]:
     """Yield a finding for each image that has objects too small for this resolution."""
     for image in images:
         objects = (label for label in image.labels if not label.crowd)

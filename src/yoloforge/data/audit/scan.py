@@ -10,7 +10,7 @@ import PIL
 from yoloforge.data import images
 from yoloforge.data.audit import perceptual_hash
 from yoloforge.data.images import UnreadableImageError
-from yoloforge.data.records import Checked, Read, Record
+from yoloforge.data.records import CheckedImage, Read, Record
 from yoloforge.structures.box_formats import Size
 from yoloforge.utils.files import digest, file_digest, read_json, write_json
 from yoloforge.utils.parallel import on_all_cores
@@ -59,7 +59,7 @@ class ImageScanner:
             for key, entry in zip(keys, entries, strict=True)
         ]
 
-    def are_duplicates(self, pairs: Sequence[tuple[Checked, Checked]]) -> list[bool]:
+    def are_duplicates(self, pairs: Sequence[tuple[CheckedImage, CheckedImage]]) -> list[bool]:
         """Return whether each pair is one picture, saved twice."""
         keys = [first.sha256 + second.sha256 for first, second in pairs]
         new = {

@@ -17,6 +17,7 @@ from yoloforge.config.schema import Params
 from yoloforge.config.search_space import settings_of
 from yoloforge.integrations.mlflow.outbox import Outbox, OutboxEntry, Values
 from yoloforge.project.paths import Project
+from yoloforge.project.search_summary import SearchSummary
 from yoloforge.utils.files import digest, read_json
 
 
@@ -86,7 +87,7 @@ def _texts(params: Mapping[str, object]) -> dict[str, str]:
     return {name: str(value) for name, value in params.items()}
 
 
-def log_search(run: Run, search: Mapping[str, Any]) -> None:
+def log_search(run: Run, search: SearchSummary) -> None:
     """Log each trial as a child run. Only those that finished have a `final_ap` to rank by."""
     for trial in search["trials"]:
         status = {"stopped": "KILLED", "failed": "FAILED"}.get(trial["status"], "FINISHED")

@@ -29,7 +29,7 @@ def on_cpus(train: TrainParams, given: Collection[str], hardware: Hardware) -> d
     passes = train.accumulate
     workers = train.workers if "train.workers" in given else max_workers
     if "train.batch" not in given:
-        batch = whole_batch(_MIN_BATCH, workers * passes, _CPU_MICRO_BATCH)
+        batch = divisible_batch(_MIN_BATCH, workers * passes, _CPU_MICRO_BATCH)
         return _settings(workers, batch, passes)
     if "train.workers" not in given:
         divisors = (n for n in range(2, max_workers + 1) if not train.batch % (n * passes))
@@ -72,7 +72,7 @@ def on_gpus(
     )
 
 
-def whole_batch(least: int, parts: int, least_each: int) -> int:
+def divisible_batch(least: int, parts: int, least_each: int) -> int:
     """Return the smallest batch from `least` up that has `parts` parts of `least_each` or more."""
     return parts * max(least_each, math.ceil(least / parts))
 

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from yoloforge.config.catalogue import round_to_stride
+from yoloforge.config.catalogue import PUBLISHED, rescaled, round_to_stride
 from yoloforge.config.schema import ArchConfig, Params, TrainParams
 from yoloforge.errors import ParamsError
-from yoloforge.models.architectures import PUBLISHED, rescaled
 from yoloforge.models.network import Network
 from yoloforge.models.spec import ModelSpec
 from yoloforge.training import devices
@@ -68,7 +67,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Pace:
+class StepTimeModel:
     """A measured model of the step's time, from which a whole run's is forecast.
 
     A step takes `fixed_s`, and `per_pixel_s` for each pixel of the input.
@@ -82,7 +81,7 @@ class Pace:
     device_type: str = "cpu"
 
     @classmethod
-    def measure(cls, params: Params, work: Workload, cores: float) -> "Pace":
+    def measure(cls, params: Params, work: Workload, cores: float) -> "StepTimeModel":
         """Time the step of one worker that has `cores` cores, at two input sizes.
 
         A model too slow to time at its own size is timed at smaller ones.
@@ -140,7 +139,7 @@ class _StepTimer:
         self, spec: ModelSpec, params: TrainParams, box_counts: list[int], device: torch.device
     ) -> None:
         devices.prepare(device, deterministic=params.speed.deterministic)
-        labels = Labels.made_up(box_counts, len(spec.classes), spec.resolution)
+        labels = Labels.random(box_counts, len(spec.classes), spec.resolution)
         buffer = DeviceImageBuffer(labels, spec.resolution, params.batch, device)
         schedule = Schedule(100, 1e-4)
         buffer.batches[0].random_()

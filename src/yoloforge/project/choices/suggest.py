@@ -14,11 +14,11 @@ from typing import Any
 
 from yoloforge.config.catalogue import round_to_stride
 from yoloforge.config.schema import ModelParams, Params, TrainParams
-from yoloforge.data.records import Checked
+from yoloforge.data.records import CheckedImage
 from yoloforge.models.convert.compatibility import fixed_settings
 from yoloforge.models.spec import ModelSpec
 from yoloforge.project.choices import batching
-from yoloforge.project.choices.forecast import Pace, Workload
+from yoloforge.project.choices.forecast import StepTimeModel, Workload
 from yoloforge.training.devices import Hardware
 from yoloforge.training.memory import Footprint
 
@@ -94,7 +94,7 @@ def for_demo(params: Params) -> dict[str, Any]:
 
 
 def for_data(
-    train: list[Checked],
+    train: list[CheckedImage],
     params: Params,
     given: Collection[str],
     minutes: float | None,
@@ -141,7 +141,7 @@ def for_data(
     }
 
 
-def _input_side(train: list[Checked], size: _ModelSize) -> float:
+def _input_side(train: list[CheckedImage], size: _ModelSize) -> float:
     """Return the input side at which the median box is large enough, within the size's limits."""
     box_side = statistics.median(
         math.sqrt((x2 - x1) * (y2 - y1)) / max(image.size)
@@ -153,7 +153,7 @@ def _input_side(train: list[Checked], size: _ModelSize) -> float:
 
 
 def _batching(
-    images: list[Checked],
+    images: list[CheckedImage],
     model: ModelParams,
     train: TrainParams,
     given: Collection[str],
@@ -185,7 +185,7 @@ def _val_every(epochs: int, work: Workload) -> int:
     return max(1, min(usual, epochs // 4))
 
 
-def epochs_within(minutes: float, params: Params, pace: Pace) -> int:
+def epochs_within(minutes: float, params: Params, pace: StepTimeModel) -> int:
     """Return the most epochs that fit in `minutes`, and at least one.
 
     A twentieth of the time is kept for the forecast's error.

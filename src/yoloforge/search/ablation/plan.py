@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from yoloforge.config.loading import changed, flatten
+from yoloforge.config.loading import flatten, with_settings
 from yoloforge.config.schema import Params, SearchParams
 from yoloforge.errors import ParamsError
 from yoloforge.utils.yaml_files import read_yaml
@@ -61,7 +61,7 @@ def _variant(name: str, changes: object, baseline: Params, path: Path) -> Varian
     if not isinstance(changes, dict) or not all(isinstance(key, str) for key in changes):
         raise ParamsError(f"{where} should hold settings, as in:{_EXAMPLE}")
     settings = dict(flatten(changes))
-    params = changed(baseline, settings, where)
+    params = with_settings(baseline, settings, where)
     for key in settings:
         if key.partition(".")[0] not in _SECTIONS or key == "train.workers":
             raise ParamsError(

@@ -17,7 +17,8 @@ from yoloforge.config.schema import PretrainParams, TrainParams
 from yoloforge.data.shards import Split
 from yoloforge.data.source.class_folders import class_folders_digest
 from yoloforge.errors import ModelError
-from yoloforge.models.network import backbone_of
+from yoloforge.models.families.registry import family_of
+from yoloforge.models.network import as_input, backbone_of
 from yoloforge.models.spec import ModelSpec
 from yoloforge.models.weights import Weights
 from yoloforge.training.classifier.crops import from_boxes, from_folders
@@ -30,7 +31,6 @@ from yoloforge.training.devices import (
 )
 from yoloforge.training.init_weights import StartingWeights
 from yoloforge.training.key import data_key
-from yoloforge.training.loader.cached_dataset import as_input
 from yoloforge.training.optim.optimisers import FlatModel, Muon
 from yoloforge.training.optim.schedule import Schedule
 from yoloforge.utils import console
@@ -38,10 +38,14 @@ from yoloforge.utils.files import digest, write_json
 
 _HELD_OUT_SHARE = 10
 _HIGH_RESOLUTION_LR = 0.25
-_ZOOM, _SHIFT, _BRIGHTNESS = 0.3, 0.15, 0.3
+_ZOOM = 0.3
+_SHIFT = 0.15
+_BRIGHTNESS = 0.3
 
 
 class Classifier(nn.Module):
+    """A detector's backbone, with global average pooling and one linear layer."""
+
     def __init__(self, spec: ModelSpec, classes: int) -> None:
         super().__init__()
         self.backbone = backbone_of(spec)
@@ -53,10 +57,12 @@ class Classifier(nn.Module):
 
 @dataclass(frozen=True)
 class Phase:
+    """The epochs at one resolution, and what they reached."""
+
     resolution: int
     epochs: int
     accuracy: float | None
-    """Top-1, on the pictures of a tenth of the images, which are held out."""
+    """The top-1 accuracy on the pictures of a tenth of the images, which are held out."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +97,7 @@ class ClassifierJob:
         return self.backbone_path.with_suffix(".json")
 
     def complete(self) -> None:
-        """Trains the backbone, unless the cache has it."""
+        """Train the backbone, unless the cache has it."""
         if self.backbone_path.exists():
             return
         began = time.process_time()
@@ -102,26 +108,32 @@ class ClassifierJob:
 
 
 def _train(job: ClassifierJob) -> tuple[Weights, list[Phase]]:
-    spec, params, seed, start = job.spec, job.params, job.seed, job.start
+    spec = job.spec
+    params = job.params
+    seed = job.seed
+    start = job.start
     pictures = from_folders(Path(params.source)) if params.source else from_boxes(job.train, seed)
     announced_gpus()
-    prepare(device := best_device(), deterministic=True)
+    device = best_device()
+    prepare(device, deterministic=True)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         model = Classifier(spec, pictures.class_count)
     loaded = Weights.load(start.path).tensors if start else {}
     model.load_state_dict(model.state_dict() | loaded)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     factors = dict.fromkeys(loaded, job.start_lr_factor)
-    optimiser = Muon(FlatModel(model), TrainParams(weight_decay=job.weight_decay), factors)
+    flat = FlatModel(model, family_of(spec).parameter_groups(model))
+    optimiser = Muon(flat, TrainParams(weight_decay=job.weight_decay), factors)
 
     def backward(images: Tensor, classes: Tensor) -> None:
         optimiser.gradient.zero_()
-        wanted = F.one_hot(classes, pictures.class_count)  # repeatable on CUDA
-        F.cross_entropy(model(images), wanted.float()).backward()
+        targets = F.one_hot(classes, pictures.class_count)  # deterministic on CUDA
+        F.cross_entropy(model(images), targets.float()).backward()
 
     find_gradient = deterministic_where_possible(backward, console.warn)
-    rng, phases = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    phases = []
     is_held_out = rng.permutation(len(pictures.groups)) % _HELD_OUT_SHARE == _HELD_OUT_SHARE - 1
     is_held_out = is_held_out.repeat([len(group.classes) for group in pictures.groups])
     plan = [(params.resolution, params.epochs, params.lr)]
@@ -131,7 +143,8 @@ def _train(job: ClassifierJob) -> tuple[Weights, list[Phase]]:
         with tempfile.TemporaryDirectory() as scratch:
             data = _Data(pictures.decode(side, Path(scratch)), pictures.classes, device)
             batches = list(_batches(np.flatnonzero(~is_held_out), params.batch, epochs, rng))
-            schedule, title = Schedule(len(batches), lr), f"Pretraining at {side} px"
+            schedule = Schedule(len(batches), lr)
+            title = f"Pretraining at {side} px"
             schedule.set_norm_momentum(model.train())
             for step, rows in enumerate(console.track(batches, title, len(batches))):
                 images, classes = data[rows]
@@ -160,7 +173,7 @@ class _Data:
 def _batches(
     rows: NDArray[np.intp], batch: int, epochs: int, rng: np.random.Generator
 ) -> Iterator[NDArray[np.intp]]:
-    """Whole batches only. Where there are fewer pictures than that, they repeat."""
+    """Yield whole batches of shuffled rows. Where there are too few pictures, they repeat."""
     for _ in range(epochs):
         yield from np.resize(rng.permutation(rows), (max(1, len(rows) // batch), batch))
 
@@ -170,9 +183,11 @@ def _augment(images: Tensor, flip: float, rng: np.random.Generator) -> Tensor:
         values = rng.uniform(middle - reach, middle + reach, (len(images), *shape))
         return torch.from_numpy(values).to(images)
 
-    zoom, affine = around(1, _ZOOM), images.new_zeros(len(images), 2, 3)
+    zoom = around(1, _ZOOM)
+    affine = images.new_zeros(len(images), 2, 3)
     affine[:, 0, 0] = torch.where(around(0.5, 0.5) < flip, -zoom, zoom)
-    affine[:, 1, 1], affine[:, :, 2] = zoom, around(0, 2 * _SHIFT, 2)
+    affine[:, 1, 1] = zoom
+    affine[:, :, 2] = around(0, 2 * _SHIFT, 2)
     grid = F.affine_grid(affine, list(images.shape), align_corners=False)
     moved = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
     lit = (moved * around(1, _BRIGHTNESS, 1, 1, 1)).clamp(max=1)

@@ -46,7 +46,9 @@ class BatchLoader:
         self._dataset = dataset
         self._sampler = sampler
         self._rank = rank
-        self.pool = DeviceImageBuffer(dataset.labels, dataset.side, sampler.batch_per_rank, device)
+        self.buffer = DeviceImageBuffer(
+            dataset.labels, dataset.side, sampler.batch_per_rank, device
+        )
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.waited_s = 0.0
         """The total time spent waiting for images to be read."""
@@ -61,7 +63,7 @@ class BatchLoader:
             self._put(*next(batches))
         for step in count(first_step):
             self._put(*next(batches))
-            yield self._sampler.draw(step, self._rank).to(self.pool.device)
+            yield self._sampler.draw(step, self._rank).to(self.buffer.device)
 
     def _prefetch(self, first_step: int) -> Iterator[tuple[int, Tensor]]:
         """Yield each step's number and pixels, while threads read those of the next steps."""
@@ -79,7 +81,7 @@ class BatchLoader:
 
     def _put(self, step: int, pixels: Tensor) -> None:
         """Copy a step's pixels over the oldest batch of the buffer."""
-        target = self.pool.batches[step % BATCHES_HELD]
+        target = self.buffer.batches[step % BATCHES_HELD]
         if self._copy_stream is None:
             target.copy_(pixels)
             return

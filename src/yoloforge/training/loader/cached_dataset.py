@@ -68,7 +68,7 @@ class Labels(NamedTuple):
         )
 
     @classmethod
-    def made_up(cls, box_counts: list[int], classes: int, side: int) -> "Labels":
+    def random(cls, box_counts: list[int], classes: int, side: int) -> "Labels":
         """Return random labels with these numbers of boxes in each image, for timing a step."""
         counts = torch.tensor(box_counts)
         boxes = sum(box_counts)
@@ -189,8 +189,3 @@ class CachedDataset:
             )
             title = f"Decoding {name} at {side} px"
             file.writelines(pixels.data for pixels in console.track(squares, title, len(rows)))
-
-
-def as_input(pixels: Tensor) -> Tensor:
-    """Convert uint8 [batch, y, x, 3] to a network's input: float [batch, 3, y, x] from 0 to 1."""
-    return pixels.permute(0, 3, 1, 2) / 255
