@@ -75,8 +75,9 @@ def front_plot(search: SearchSummary) -> bytes:
         axes.scatter(*points(baseline), label="baseline, unscaled", **ring)
     else:
         axes.axvline(search["baseline_cost"], color=_ORANGE, label="baseline, not scored")
-    if (search["budget"] or math.inf) < 3 * max(row[cost] for row in search["trials"]):
-        axes.axvline(search["budget"], color="black", linewidth=0.8, linestyle="--", label="budget")
+    budget = search["budget"] or math.inf
+    if budget < 3 * max(row[cost] for row in search["trials"]):
+        axes.axvline(budget, color="black", linewidth=0.8, linestyle="--", label="budget")
     for row in [*finished, *stopped]:
         point = row[cost], row["ap"]
         colour = _BLUE if row in finished else _GREY
