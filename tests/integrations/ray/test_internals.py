@@ -8,6 +8,7 @@ from ray._private.node import Node
 from ray.exceptions import RayActorError
 from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from ray.train.v2._internal.execution.controller import TrainController
+from ray.train.v2._internal.execution.worker_group import state, worker_group
 from support import run
 
 from yoloforge.errors import MachineError
@@ -16,10 +17,12 @@ from yoloforge.integrations.ray import internals
 PATCHED_METHODS = "start_api_server", "start_monitor", "start_log_monitor"
 
 
-def test_every_method_that_is_overridden_or_called_exists():
+def test_every_method_that_is_overridden_patched_or_called_exists():
     for owner, names in internals.OVERRIDDEN_METHODS.items():
         internals.require(owner, *names)
     internals.require(TrainController, "run", "get_result", "abort")
+    internals.require(worker_group, "get_env_vars_to_propagate", "SynchronizationActor")
+    internals.require(state, "_shutdown_sync_actor")
 
 
 def test_a_patch_is_undone_after_its_block():

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import time
 from contextlib import ExitStack
@@ -218,7 +219,7 @@ class TestOnCpus:
         assert "a worker has died; going on" in capsys.readouterr().err
         assert int((tmp_path / "niceness").read_text()) == niceness()
 
-    def test_workers_end_when_nobody_reads_their_progress_any_more(self):
+    def test_workers_need_only_a_controller_and_end_when_nobody_reads_their_progress(self):
         def endless(device):
             while True:
                 yield os.getpid()
@@ -226,6 +227,9 @@ class TestOnCpus:
 
         pids = run_on_workers(endless, 1, Executor().worker_resources(1), Executor())
         worker = psutil.Process(next(pids))
+        titles = " ".join(process.name() for process in worker.parent().children())
+        assert "TrainController" in titles
+        assert not re.search("Synchronization|Coordinator|Queue", titles)
         pids.close()
         worker.wait(30)
         all_cores = ray.remote(num_cpus=joblib.cpu_count())(lambda: True)

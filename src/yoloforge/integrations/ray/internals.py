@@ -10,6 +10,7 @@ import secrets
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -24,6 +25,7 @@ from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
+from ray.train.v2._internal.execution.worker_group import state, worker_group
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -177,6 +179,27 @@ class _UncoordinatedScalingPolicy(FixedScalingPolicy):
     _maybe_send_resource_request = _do_nothing
 
 
+class _LocalTrainController(TrainController):
+    """The controller of a private Ray, whose workers take over processes that are idle already.
+
+    That saves two seconds. For that they must have no runtime environment, and no other actor may
+    come first: Ray's synchronization actor only serves `ray.train.report` and Ray's collectives,
+    which workers on one machine do not use.
+    """
+
+    async def run(self) -> None:
+        no_actor = SimpleNamespace(remote=lambda **_: "no synchronization actor")
+        with (
+            _patched(
+                worker_group,
+                get_env_vars_to_propagate=dict,  # every process has inherited them
+                SynchronizationActor=SimpleNamespace(options=lambda **_: no_actor),
+            ),
+            _patched(state, _shutdown_sync_actor=_do_nothing),
+        ):
+            await super().run()
+
+
 class BackgroundTrainer(DataParallelTrainer):
     """A Ray Train trainer whose `fit` returns at once, and whose run can be stopped.
 
@@ -206,9 +229,11 @@ class BackgroundTrainer(DataParallelTrainer):
         scaling_config = arguments["scaling_policy"].scaling_config
         arguments["scaling_policy"] = _UncoordinatedScalingPolicy(scaling_config)
         node_id = ray.get_runtime_context().get_node_id()
-        # A local Ray has inherited the variables, and a runtime environment imports Ray twice.
+        # A local Ray has inherited the variables, and idle processes have no runtime environment.
         runtime_env = {} if self._is_local else {"env_vars": get_env_vars_to_propagate()}
-        controller_class: Any = ray.remote(TrainController)
+        controller_class: Any = ray.remote(
+            _LocalTrainController if self._is_local else TrainController
+        )
         self._controller = controller_class.options(
             num_cpus=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),

@@ -39,14 +39,17 @@ _SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
 }
+_MAX_IDLE_PROCESSES = 4
+"""Ray starts one idle process for each core, or none. Each takes over 100 MB."""
 _LOCAL_SETTINGS = {
-    # Ray would start an idle Python process for each core, and Train's workers can use none.
-    "RAY_enable_worker_prestart": "0",
-    "RAY_prestart_worker_first_driver": "0",
+    # The idle processes that Ray starts then import this while Train's controller does.
+    "RAY_preload_python_modules": "ray.train",
+    "RAY_num_workers_soft_limit": str(_MAX_IDLE_PROCESSES),  # keeps them once the cores are booked
     # Only the API server reads metrics and task events.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
 }
+_NO_IDLE_PROCESSES = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 _QUIET_LOGGERS = {
     "ray": logging.ERROR,
     "ray.tune": logging.CRITICAL,  # Tune logs a traceback for each failed trial
@@ -108,12 +111,15 @@ def local_ray(gpus: int | None = None) -> Iterator[None]:
     """
     _require_no_ray()
     local_gpus = announced_gpus()
-    token = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    with ray_settings(_LOCAL_SETTINGS | token), reaper() as marks:
+    cpus = joblib.cpu_count()  # heeds both a container's quota and `taskset`
+    settings = _LOCAL_SETTINGS | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    if cpus > _MAX_IDLE_PROCESSES:
+        settings |= _NO_IDLE_PROCESSES
+    with ray_settings(settings), reaper() as marks:
         with environment(marks | local_gpus.environment), internals.without_monitors():
             _init(
                 "local",
-                num_cpus=joblib.cpu_count(),  # heeds both a container's quota and `taskset`
+                num_cpus=cpus,
                 num_gpus=len(local_gpus.usable) if gpus is None else gpus,
                 object_store_memory=OBJECT_STORE_BYTES,
                 include_dashboard=False,
