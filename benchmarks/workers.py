@@ -17,6 +17,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from yoloforge.config.catalogue import PUBLISHED, rescaled
 from yoloforge.config.schema import ArchConfig, AugmentParams, DataParams, TrainParams
 from yoloforge.data.audit.auditor import audit
 from yoloforge.data.shard_writer import write_dataset
@@ -24,7 +25,6 @@ from yoloforge.integrations.ray.executors import Executor
 from yoloforge.integrations.ray.resources import WorkerResources
 from yoloforge.integrations.ray.runtime import local_ray
 from yoloforge.integrations.ray.workers import run_on_workers
-from yoloforge.models.architectures import PUBLISHED, rescaled
 from yoloforge.models.network import Network
 from yoloforge.models.spec import ModelSpec
 from yoloforge.training import devices
@@ -107,8 +107,8 @@ def costs(job: Job) -> tuple[float, float, float, float, int, float]:
     gflops = []
     for batch in (1, 3):
         sized = replace(job, params=replace(job.params, batch=batch))
-        loader = BatchLoader(sized.decoded("train"), sized.sampler, 0, CPU)
-        step = Step(Network(sized.spec), loader.pool, sized.params, sized.schedule)
+        loader = BatchLoader(sized.cached_dataset("train"), sized.sampler, 0, CPU)
+        step = Step(Network(sized.spec), loader.buffer, sized.params, sized.schedule)
         arguments = next(loader.draws(0)), sized.schedule.rates(0), 640
         with FlopCounterMode(display=False) as flops, OperatorCounter() as operators:
             step(*arguments)

@@ -15,14 +15,14 @@ from ray import tune
 from support import CPU, easy_dataset, ingest, make_job, small_spec, stopped_at, unusable_gpu
 from torch import distributed
 
+from yoloforge.config.catalogue import PUBLISHED
 from yoloforge.errors import MachineError, ModelError, ParamsError
-from yoloforge.integrations.ray import trials
+from yoloforge.integrations.ray import internals, trials
 from yoloforge.integrations.ray.executors import Cluster, Executor
 from yoloforge.integrations.ray.resources import WorkerResources
 from yoloforge.integrations.ray.runtime import local_ray
 from yoloforge.integrations.ray.storage import Storage
 from yoloforge.integrations.ray.workers import run_on_workers, train_on_workers
-from yoloforge.models.architectures import PUBLISHED
 from yoloforge.training.loop import train
 from yoloforge.training.validation import Validator
 
@@ -236,8 +236,9 @@ class TestOnCpus:
         assert ray.get(all_cores.remote(), timeout=60)
 
     def test_through_a_storage_a_job_goes_on_from_this_machines_checkpoint(
-        self, easy, tmp_path, cpus
+        self, easy, tmp_path, cpus, monkeypatch
     ):
+        monkeypatch.setattr(internals, "has_autoscaler", lambda: False)  # a local Ray does not say
         dataset = shutil.copytree(easy, tmp_path / "dataset")
         job, plain = (make_job(dataset, tmp_path / name, epochs=4) for name in ("job", "plain"))
         list(train(plain, CPU))

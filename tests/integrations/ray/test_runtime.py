@@ -46,6 +46,21 @@ def test_a_users_own_setting_wins(monkeypatch):
 
 
 @pytest.mark.usefixtures("interruptible")
+def test_ctrl_c_lets_ray_finish_starting_and_then_shuts_it_down(monkeypatch):
+    calls = []
+
+    def interrupted_init(*_, **__):
+        signal.raise_signal(signal.SIGINT)
+        calls.append("init")
+
+    monkeypatch.setattr(ray, "init", interrupted_init)
+    monkeypatch.setattr(ray, "shutdown", lambda: calls.append("shutdown"))
+    with pytest.raises(KeyboardInterrupt), local_ray(gpus=0):
+        calls.append("block")
+    assert calls == ["init", "shutdown"]
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_a_dead_node_raises_and_ray_starts_again_and_no_setting_stays_changed():
     def endless(device):
         while True:

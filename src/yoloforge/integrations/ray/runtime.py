@@ -180,12 +180,38 @@ def _require_no_ray() -> None:
 def _init(address: str, **options: Any) -> None:
     """Start or join Ray, and leave nothing half connected if that fails or is interrupted."""
     try:
-        ray.init(address, log_to_driver=False, logging_level=_QUIET_LOGGERS["ray"], **options)
+        with _first_interrupt_deferred():
+            ray.init(address, log_to_driver=False, logging_level=_QUIET_LOGGERS["ray"], **options)
     except BaseException:
         ray.shutdown()
         raise
     for name, level in _QUIET_LOGGERS.items():
         logging.getLogger(name).setLevel(level)
+
+
+@contextmanager
+def _first_interrupt_deferred() -> Iterator[None]:
+    """Hold one Ctrl-C back until the block has ended. A second takes effect at once.
+
+    An interrupted `ray.init` can leave state that makes the next one abort the process.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if not (_is_main_thread() and callable(handler)):
+        yield
+        return
+    interrupted = threading.Event()
+
+    def defer(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if interrupted.is_set():
+        signal.raise_signal(signal.SIGINT)
 
 
 @contextmanager
