@@ -1,10 +1,11 @@
 """Times a tiny `dvc repro`, nearly all of which is overhead, beside that of an earlier commit.
 
 The two take turns, each in a new project. The processor time is the whole machine's, so run
-nothing else.
+nothing else. Libraries that only the earlier commit needs can be given in PYTHONPATH.
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -66,7 +67,8 @@ def checked_out(commit: str, work: Path) -> Path:
 
 
 def timed_repro(source: Path, data: Path, project: Path) -> Timing:
-    environment = ENVIRONMENT | {"PYTHONPATH": str(source)}
+    paths = [str(source), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    environment = ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     init = ["yoloforge", "init", project, "--data", data, *(f"--set={s}" for s in SETTINGS)]
     subprocess.run(init, env=environment, check=True, capture_output=True)
 

@@ -9,7 +9,7 @@ from yoloforge.inference.batched import postprocess_on_device
 from yoloforge.inference.detector import Detector
 from yoloforge.inference.postprocessing import SCORING_CONFIDENCE, postprocess
 from yoloforge.inference.runtimes import in_pytorch
-from yoloforge.inference.split_results import results_in
+from yoloforge.inference.split_results import batched_results_in, results_in
 from yoloforge.structures.window import Window
 
 
@@ -40,7 +40,7 @@ def test_batches_of_each_shape_give_the_detectors_results(easy):
     split = Split(easy, "train")
     network.spec = replace(network.spec, classes=tuple(split.class_ids), max_detections=5)
     one_by_one = results_in(Detector(in_pytorch(network), network.spec), split)
-    batched = results_in(network, split)
+    batched = batched_results_in(network, split)
     assert len(batched) == len(one_by_one) == 5 * len(split)
     for result, expected in zip(batched, one_by_one, strict=True):
         assert result["image_id"] == expected["image_id"]

@@ -18,23 +18,23 @@ STOCK = PUBLISHED["yolov7-tiny"].anchors
 def test_clusters_are_found():
     rng = np.random.default_rng(0)
     centres = np.array([(8 * 1.5**i, 8 * 1.5**i * (1 + i % 2 * 0.5)) for i in range(9)])
-    sizes = torch.tensor(centres.repeat(50, 0) * rng.uniform(0.97, 1.03, (450, 2)))
+    sizes = centres.repeat(50, 0) * rng.uniform(0.97, 1.03, (450, 2))
     sets = fit_anchors(sizes, STOCK, generations=100, seed=0)
     assert np.reshape(sets["k-means"]["anchors"], (9, 2)) == pytest.approx(centres, rel=0.02)
     assert sets["refined"]["mean_iou"] > 0.95 > sets["stock"]["mean_iou"]
 
 
 def test_refinement_is_fitter_and_seeded():
-    sizes = torch.tensor(np.random.default_rng(0).lognormal(4, 0.9, (500, 2)))
+    sizes = np.random.default_rng(0).lognormal(4, 0.9, (500, 2))
     sets = fit_anchors(sizes, STOCK, generations=300, seed=3)
-    before, after = (torch.tensor(sets[k]["anchors"]).view(9, 2) for k in ("k-means", "refined"))
+    before, after = (np.reshape(sets[k]["anchors"], (9, 2)) for k in ("k-means", "refined"))
     assert fitness(sizes, after) > fitness(sizes, before)
     assert fit_anchors(sizes, STOCK, generations=300, seed=3) == sets
 
 
 def test_ratings_agree_with_a_plain_loop():
     sizes = np.random.default_rng(0).lognormal(3, 1.5, (200, 2))
-    rated = fit_anchors(torch.tensor(sizes), STOCK, generations=0, seed=0)["stock"]
+    rated = fit_anchors(np.array(sizes), STOCK, generations=0, seed=0)["stock"]
     anchors = np.reshape(STOCK, (9, 2))
     ious = []
     is_reachable = []
@@ -48,15 +48,13 @@ def test_ratings_agree_with_a_plain_loop():
 
 @pytest.mark.parametrize("sizes", [[(30.0, 20)], [(30.0, 20)] * 40, [(0.1, 0.1), (50, 50)]])
 def test_there_are_nine_anchors_even_with_fewer_distinct_boxes(sizes):
-    anchors = np.array(
-        fit_anchors(torch.tensor(sizes).double(), STOCK, 20, 0)["refined"]["anchors"]
-    )
+    anchors = np.array(fit_anchors(np.array(sizes), STOCK, 20, 0)["refined"]["anchors"])
     assert anchors.shape == (3, 3, 2) and (anchors >= 2).all()
 
 
 def test_anchors_grow_with_the_stride(tmp_path):
     """Divided by their strides, anchors of 20 to 40 px would seem to shrink."""
-    sizes = torch.tensor(np.random.default_rng(0).uniform(20, 40, (300, 2)))
+    sizes = np.random.default_rng(0).uniform(20, 40, (300, 2))
     anchors = fit_anchors(sizes, STOCK, 50, 0)["refined"]["anchors"]
     network = Network(small_spec(anchors=anchors)).fused()
     for output in network.lead.head.outputs:  # With logits of 0, each box is its anchor.
@@ -86,7 +84,7 @@ def chosen(sizes, name="yolov7-tiny", method=None, start=None):
     params = Params(
         model=ModelParams(name=name), anchors=AnchorParams(method=method, generations=30)
     )
-    return choose_anchors(torch.tensor(sizes), params, start)
+    return choose_anchors(np.array(sizes), params, start)
 
 
 @pytest.mark.parametrize(("name", "shape"), [("yolov2", (1, 5, 2)), ("yolov7-w6", (4, 3, 2))])

@@ -22,7 +22,7 @@ from yoloforge.export.measurement import (
     measure_onnx,
 )
 from yoloforge.export.records import FORMAT, ExportLatencies, ExportScores
-from yoloforge.inference.split_results import results_in
+from yoloforge.inference.split_results import batched_results_in
 from yoloforge.models.cost import Cost, cost_of
 from yoloforge.models.spec import ModelSpec
 from yoloforge.models.weights import load_network
@@ -86,7 +86,7 @@ def export_and_measure(
     graph = shaped_graph(trained, train, params)
 
     indices = val.spaced_indices(MOST_IMAGES)
-    results = results_in(trained.to(device), val, indices)
+    results = batched_results_in(trained.to(device), val, indices)
     confidence = best_confidence(Matches.of(val.subset(indices), results))
     trained.spec = replace(trained.spec, confidence=confidence or trained.spec.confidence)
     export(trained.cpu(), graph, list(train.some_images(_DRIFT_IMAGES)), files, nms=params.nms)
@@ -96,7 +96,7 @@ def export_and_measure(
         step = math.ceil(len(indices) / images_for_a_cpu(cost.gflops))
         indices = indices[:: step or 1]
     fused = load_network(files.weights)
-    fused_results = results_in(fused.to(device), val, indices)
+    fused_results = batched_results_in(fused.to(device), val, indices)
     measurements = {
         "unfused": measure_network(weights, trained, val, indices, results),
         "fused": measure_network(files.weights, fused, val, indices, fused_results),

@@ -16,7 +16,7 @@ def run(project: Project) -> None:
     start = read_spec(project.start_weights) if params.model.brings_weights else None
     document = choose_anchors(sizes_wh, params, start)
     write_json(project.anchors, document)
-    write_bytes(project.anchors_plot, anchors_plot(sizes_wh.numpy(), document))
+    write_bytes(project.anchors_plot, anchors_plot(sizes_wh, document))
     plot = project.relative(project.anchors_plot)
     if not head_of(params.model).has_anchors:
         console.say(f"The head has no anchors. Box sizes are plotted in {plot}.")

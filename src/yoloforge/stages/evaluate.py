@@ -12,7 +12,7 @@ from yoloforge.data.records import HELD_OUT
 from yoloforge.data.shards import Split
 from yoloforge.evaluation.coco_scores import CocoScores, Scores, score
 from yoloforge.inference.detector import Detector
-from yoloforge.inference.split_results import results_in
+from yoloforge.inference.split_results import Detect, batched_results_in, results_in
 from yoloforge.integrations.mlflow.tracking import metric_names, tracked
 from yoloforge.models.spec import ModelSpec
 from yoloforge.project.outputs import link_int8
@@ -30,15 +30,23 @@ ByResolution = dict[int, dict[str, Scores]]
 
 
 def run(project: Project) -> None:
-    """Score the ONNX file, or on a GPU the safetensors file, which the export found to agree."""
     link_int8(project)  # DVC may have restored an earlier export without running its stage.
-    model = _network(project) if find_gpus().usable else Detector.load(project.exported_onnx)
-    scored = score_splits(partial(results_in, model), project, HELD_OUT)
+    detect, spec = _exported_model(project)
+    scored = score_splits(detect, project, HELD_OUT)
     _write_plots(project, scored["test"])
-    by_resolution = _score_other_resolutions(project, model.spec)
+    by_resolution = _score_other_resolutions(project, spec)
     write_json(project.resolution_metrics, by_resolution)
     _track(project, scored, by_resolution)
     _show(scored, by_resolution)
+
+
+def _exported_model(project: Project) -> tuple[Detect, ModelSpec]:
+    """Load the ONNX file, or on a GPU the safetensors file, which the export found to agree."""
+    if find_gpus().usable:
+        network = _network(project)
+        return partial(batched_results_in, network), network.spec
+    detector = Detector.load(project.exported_onnx)
+    return partial(results_in, detector), detector.spec
 
 
 def _network(project: Project, resolution: int | None = None) -> "Network":
@@ -60,7 +68,8 @@ def _score_other_resolutions(project: Project, spec: ModelSpec) -> ByResolution:
     for side in sorted(sides):
         network = _network(project, side)
         by_resolution[side] = {
-            split.name: score(split.coco, results_in(network, split)).scores for split in splits
+            split.name: score(split.coco, batched_results_in(network, split)).scores
+            for split in splits
         }
     return by_resolution
 

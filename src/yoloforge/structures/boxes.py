@@ -8,13 +8,9 @@ import math
 import torch
 from torch import Tensor
 
+from yoloforge.structures.shapes import area
+
 _EPS = 1e-7
-
-MIN_FIT = 1 / 4
-"""The `shape_fit` up to which a box is out of an anchor's reach.
-
-YOLOv7 decodes a side to at most four times its anchor's.
-"""
 
 
 def sizes_wh(boxes: Tensor) -> Tensor:
@@ -28,11 +24,6 @@ def centres_xy(boxes: Tensor) -> Tensor:
 def from_centre(centre_xy: Tensor, size_wh: Tensor) -> Tensor:
     """Return the boxes that have these centres and sizes, each [..., 2]."""
     return torch.cat([centre_xy - size_wh / 2, centre_xy + size_wh / 2], -1)
-
-
-def area(size_wh: Tensor) -> Tensor:
-    # The gradient of `prod` would read a value back from the device.
-    return size_wh[..., 0] * size_wh[..., 1]
 
 
 def iou(a: Tensor, b: Tensor) -> Tensor:
@@ -55,16 +46,3 @@ def complete_iou(a: Tensor, b: Tensor) -> Tensor:
 def _diagonal_angle(boxes: Tensor) -> Tensor:
     width, height = sizes_wh(boxes).unbind(-1)
     return torch.atan(width / (height + _EPS))
-
-
-def shape_iou(size_wh: Tensor, anchors_wh: Tensor) -> Tensor:
-    """Return the IoU of shapes that share a centre: [..., 2] and [K, 2] -> [..., K]."""
-    size_wh = size_wh[..., None, :]
-    overlap = area(torch.minimum(size_wh, anchors_wh))
-    return overlap / (area(size_wh) + area(anchors_wh) - overlap)
-
-
-def shape_fit(size_wh: Tensor, anchors_wh: Tensor) -> Tensor:
-    """Return the worse of the two side ratios, 1 at best: [..., 2] and [K, 2] -> [..., K]."""
-    ratio = size_wh[..., None, :] / anchors_wh
-    return torch.minimum(ratio, 1 / ratio).amin(-1)

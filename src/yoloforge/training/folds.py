@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from yoloforge.errors import ModelError, ParamsError
-from yoloforge.inference.split_results import results_in
+from yoloforge.inference.split_results import batched_results_in
 from yoloforge.training.devices import best_device
 from yoloforge.training.job import Job
 
@@ -31,7 +31,7 @@ def detections(trained: Sequence[Job], failures: Mapping[str, str]) -> list[dict
     return [
         result
         for job in trained
-        for result in results_in(
+        for result in batched_results_in(
             job.best_network().fused().to(best_device()), job.split("train"), job.left_out
         )
     ]

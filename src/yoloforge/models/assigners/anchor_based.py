@@ -7,7 +7,8 @@ from torch import Tensor
 
 from yoloforge.models.assigners.matches import Candidates, SlotMatches, at_slots, in_chunks
 from yoloforge.models.decoders import CLASSES, OBJECTNESS, BoxDecoder
-from yoloforge.structures.boxes import MIN_FIT, centres_xy, iou, shape_fit, shape_iou, sizes_wh
+from yoloforge.structures.boxes import centres_xy, iou, sizes_wh
+from yoloforge.structures.shapes import MIN_FIT, shape_fit, shape_iou
 from yoloforge.structures.targets import Targets
 
 

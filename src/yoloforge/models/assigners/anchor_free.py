@@ -5,7 +5,8 @@ from torch import Tensor
 
 from yoloforge.models.assigners.matches import Candidates, SlotMatches, at_slots
 from yoloforge.models.decoders import POINT_CLASSES, PointDecoder
-from yoloforge.structures.boxes import area, centres_xy, complete_iou, iou, sizes_wh
+from yoloforge.structures.boxes import centres_xy, complete_iou, iou, sizes_wh
+from yoloforge.structures.shapes import area
 from yoloforge.structures.targets import Targets
 
 _WINDOW = 5

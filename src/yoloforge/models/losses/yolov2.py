@@ -6,7 +6,8 @@ from torch import Tensor
 from yoloforge.models.assigners.matches import at_slots, in_chunks
 from yoloforge.models.decoders import BOX, CLASSES, OBJECTNESS
 from yoloforge.models.losses.base import HeadTargets, Loss, on_slots, one_hot
-from yoloforge.structures.boxes import area, centres_xy, iou, sizes_wh
+from yoloforge.structures.boxes import centres_xy, iou, sizes_wh
+from yoloforge.structures.shapes import area
 from yoloforge.structures.targets import Targets
 
 _OBJECT_WEIGHT = 5

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from yoloforge.config.schema import AugmentParams
-from yoloforge.structures.boxes import area, sizes_wh
+from yoloforge.structures.boxes import sizes_wh
+from yoloforge.structures.shapes import area
 from yoloforge.structures.targets import Targets
 from yoloforge.training.loader.batch_loader import PADDING_PIXELS, DeviceImageBuffer
 from yoloforge.training.loader.sampler import TILES, AugmentDraw
