@@ -13,6 +13,7 @@ from support import yoloforge as command
 import yoloforge
 from yoloforge.config.loading import load_params
 from yoloforge.errors import DatasetError, ModelError, ParamsError
+from yoloforge.project.choices import suggest
 from yoloforge.project.initialise import prepare_for_training
 from yoloforge.project.paths import Project
 from yoloforge.project.pipeline import stages_of
@@ -181,6 +182,18 @@ def test_a_later_call_chooses_anew_but_never_over_a_users_edit(home, tmp_path):
     assert "# mine" in file.read_text()
 
 
+def test_minutes_are_fitted_again_only_for_a_setting_that_takes_time(home, tmp_path, monkeypatch):
+    def epochs(settings):
+        given = {"model.name": "yolov7-tiny", "model.resolution": 64} | settings
+        return prepare_for_training(tmp_path, home / "photos", given, 1).params.train.epochs
+
+    timings = iter([100, 101])
+    monkeypatch.setattr(suggest, "epochs_within", lambda *_: next(timings))
+    assert epochs({}) == epochs({"export.int8": True, "data.classes.red": "rose"}) == 100
+    assert load_params(tmp_path / "params.yaml").export.int8
+    assert epochs({"model.aux": True}) == 101
+
+
 def test_evaluate_and_check_give_what_their_commands_give(home, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     photos = home / "photos"
@@ -196,7 +209,7 @@ def test_evaluate_and_check_give_what_their_commands_give(home, tmp_path, monkey
     assert [finding.kind for finding in checked.findings] == ["changed_class"]
 
 
-def test_mistakes_are_raised_and_leave_nothing(home, tmp_path):
+def test_mistakes_are_raised_and_leave_nothing(home, tmp_path, monkeypatch):
     with pytest.raises(DatasetError, match="no such folder"):
         yoloforge.check(tmp_path / "none")
     with pytest.raises(DatasetError, match="no such folder"):
@@ -205,4 +218,14 @@ def test_mistakes_are_raised_and_leave_nothing(home, tmp_path):
         yoloforge.train(home / "photos", tmp_path / "out", settings={"epochs": 3})
     with pytest.raises(ModelError, match="no such file"):
         yoloforge.evaluate(tmp_path / "none.onnx", home / "photos")
+    for out, options, words in (
+        (home / "facts.json/out", {}, "is a file"),
+        (tmp_path, {"minutes": "5"}, "minutes: is '5'"),
+        (tmp_path, {"settings": ["train.epochs=3"]}, "should be a dictionary"),
+    ):
+        with pytest.raises(yoloforge.YoloforgeError, match=words):
+            yoloforge.train(home / "photos", out, **options)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(yoloforge.YoloforgeError, match="needs git"):
+        yoloforge.train(home / "photos", tmp_path)
     assert not list(tmp_path.iterdir())

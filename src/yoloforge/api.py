@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from yoloforge.config.loading import assign, flatten, parse_params
 from yoloforge.config.schema import Params
-from yoloforge.errors import ParamsError, YoloforgeError
+from yoloforge.errors import ModelError, ParamsError, YoloforgeError
 from yoloforge.project.paths import Project, Results
 from yoloforge.utils import console
 from yoloforge.utils.files import read_json, write_json
@@ -108,6 +108,7 @@ def train(
             project = prepare_for_training(_path(out), _path(data), _plain(settings), minutes)
             _run_pipeline(project)
         detector = Detector.load(project.exported_onnx)
+    console.say(f"Those paths and commands are for the project's folder, {project.root}.")
     return TrainResult(read_json(project.metrics), detector, project.report)
 
 
@@ -161,6 +162,10 @@ def load_detector(model: "PathLike | Detector", resolution: int | None = None) -
         raise ParamsError("another resolution needs the path of a .safetensors file")
     if isinstance(model, Detector):
         return model
+    if not isinstance(model, str | os.PathLike):
+        raise ModelError(
+            "a model is a path, a models:/ address, or a Detector, as `result.detector`"
+        )
     if not is_registered:
         return Detector.load(model, resolution)
     from yoloforge.integrations.mlflow.registry import fetch
@@ -195,6 +200,8 @@ def _plain(settings: Mapping[str, Any] | None) -> dict[str, Any]:
     def as_json(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else str(value)
 
+    if not isinstance(settings, Mapping | None):
+        raise ParamsError('settings: should be a dictionary, as in {"train.epochs": 50}')
     return dict(flatten(json.loads(json.dumps(dict(settings or {}), default=as_json))))
 
 
@@ -219,6 +226,8 @@ def _claim_for_evaluation(out: Path, dataset: "Audit", params: Params) -> None:
 
     labels_file = out / "labels.json"
     refuse_inside_dataset(out, params.data, "--out")
+    if out.is_file():
+        raise YoloforgeError(f"{out} is a file; name a folder for the report")
     if out.exists() and any(out.iterdir()) and not labels_file.exists():
         raise YoloforgeError(f"{out} has files that it could overwrite; use a new folder")
     labels = coco_labels(dataset, "test")

@@ -8,7 +8,7 @@ from support import REPOSITORY, run, write, yoloforge
 
 from yoloforge.config.loading import settings_in
 from yoloforge.config.schema import Params
-from yoloforge.project.dvc_file import TEMPLATE_VERSION
+from yoloforge.project.dvc_file import TEMPLATE_VERSION, with_declared_stages
 from yoloforge.project.paths import ProjectPaths
 from yoloforge.project.pipeline import stages_of
 from yoloforge.project.scaffold import template_files
@@ -75,6 +75,29 @@ def test_an_upgrade_restores_the_stages_and_keeps_what_the_user_added(project):
     assert stages == current["stages"]
     assert "# Ship it." in file.read_text() and "# mine" in file.read_text()
     assert "up to date" in yoloforge("upgrade", cwd=project).stdout
+
+
+def test_a_retired_folders_options_and_comments_pass_to_its_files(tmp_path):
+    file = write(
+        tmp_path / "dvc.yaml",
+        """stages:
+  train:
+    outs:
+      - build/train  # mine
+      # Mine too.
+      - reports/batch.jpg
+  export:
+    outs:
+      - build/export:
+          push: false  # private
+""",
+    )
+    text = with_declared_stages(file)
+    assert all(comment in text for comment in ("# mine", "# Mine too.", "# private"))
+    outs = read_yaml(write(file, text))["stages"]["export"]["outs"]
+    in_folder = [out for out in outs if "build/export" in str(out)]
+    assert {"build/export/model.onnx": {"push": False}} in in_folder
+    assert all([*out.values()] == [{"push": False}] for out in in_folder)
 
 
 @pytest.mark.parametrize(

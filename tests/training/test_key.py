@@ -11,7 +11,7 @@ from yoloforge.training.init_weights import StartingWeights
 
 PRINT_KEYS = """
 from yoloforge.training.key import code_key
-print(*(code_key("yoloforge.training.loop", uses_timm=timm) for timm in (False, True)))
+print(*(code_key("yoloforge.training.loop", "yolov7", uses_timm=t) for t in (False, True)))
 """
 
 
@@ -36,11 +36,12 @@ def upgrade(site, library):
     write(site / f"{library}-99.dist-info/METADATA", f"Name: {library}\nVersion: 99\n")
 
 
-def test_docstrings_plumbing_and_other_libraries_leave_the_key(site, usual_keys):
+def test_docstrings_plumbing_other_families_and_other_libraries_leave_the_key(site, usual_keys):
     for file in site.rglob("*.py"):
         text = file.read_text().replace('."""', '. Edited."""').replace("\ndef ", "\n# New.\ndef ")
         write(file, text)
-    for name in ("utils/console", "config/schema", "report/plots", "integrations/ray/workers"):
+    plumbing = ("utils/console", "config/schema", "report/plots", "integrations/ray/workers")
+    for name in (*plumbing, "models/families/yolov2", "models/losses/yolov2"):
         with (site / f"yoloforge/{name}.py").open("a") as file:
             file.write("EDITED = True\n")
     for library in ("psutil", "matplotlib", "ray", "mlflow", "scipy", "safetensors", "joblib"):

@@ -30,5 +30,9 @@ def upgrade() -> None:
     if not changed:
         console.say("This project is up to date.")
         return
-    console.say(f"Upgraded these, and changed nothing else:{listing(changed)}")
+    console.say(f"Upgraded these files:{listing(changed)}")
+    console.say(
+        "A new release trains anew. To keep the present model, first commit dvc.lock or run "
+        "`yoloforge register`."
+    )
     console.say(f"Next: git add {shlex.join(changed)} && dvc repro")

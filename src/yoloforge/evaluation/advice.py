@@ -21,7 +21,8 @@ _LEARNT_AP50 = 0.5
 _FIXABLE_SHARE = 1 / 3
 """A general remedy undoes only some of a cause's errors, so more particular advice goes first."""
 _REMEDIES = {
-    "class": "objects given the wrong class. Add examples of the classes that are confused{pair}",
+    "class": "objects given the wrong class. Train for more epochs, or add examples of the classes "
+    "that are confused{pair}",
     "location": "loose boxes. Raise model.resolution, or train for more epochs",
     "both": "boxes that are wrong in class and place. Train for more epochs, or a wider model",
     "duplicate": "objects found twice. Train for more epochs",

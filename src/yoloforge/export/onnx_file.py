@@ -8,7 +8,7 @@ import onnx
 
 from yoloforge.config.catalogue import coarsest_stride
 from yoloforge.config.schema import ExportParams
-from yoloforge.export.folding import fold_constants
+from yoloforge.export.constant_folding import fold_constants
 from yoloforge.export.tracing import LAST_OPSET, trace
 from yoloforge.inference.postprocessing import NMS_IOU
 from yoloforge.models.network import InferenceModel, Network

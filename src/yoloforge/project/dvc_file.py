@@ -82,21 +82,32 @@ def _output(path: Path, stage: Stage) -> object:
 
 
 def _merge(entries: list[Any], declared: list[Any]) -> None:
-    """Add the declared entries that are missing, and remove the retired ones."""
-
-    def name_of(entry: Any) -> str:
-        return entry if isinstance(entry, str) else next(iter(entry))
-
-    present = set(map(name_of, entries))
-    missing = [entry for entry in declared if name_of(entry) not in present]
-    if not entries:
-        entries.extend(missing)
-        return
-    # The last entry holds the comment on whatever follows the list, so it stays last.
-    if missing and name_of(entries[-1]) in _RETIRED:
-        entries[-1] = missing.pop()
-    for entry in missing:
-        entries.insert(len(entries) - 1, entry)
+    """Add the declared entries that are missing, in place of the retired ones."""
+    present = set(map(_name_of, entries))
+    missing = [entry for entry in declared if _name_of(entry) not in present]
     for index in reversed(range(len(entries))):
-        if name_of(entries[index]) in _RETIRED:
-            del entries[index]
+        if (name := _name_of(entries[index])) in _RETIRED:
+            heirs = [entry for entry in missing if Path(_name_of(entry)).is_relative_to(name)]
+            missing = [entry for entry in missing if entry not in heirs]
+            _replace(entries, index, heirs)
+    # The last entry holds the comment on whatever follows the list, so it stays last.
+    end = max(0, len(entries) - 1)
+    for entry in reversed(missing):
+        entries.insert(end, entry)
+
+
+def _replace(entries: list[Any], index: int, heirs: list[str]) -> None:
+    """Put the files of a retired folder in its place, with its comments and options."""
+    if not heirs:
+        del entries[index]
+        return
+    retired = entries[index]
+    options = None if isinstance(retired, str) else retired[_name_of(retired)]
+    *others, last = heirs
+    entries[index] = {last: options} if options else last
+    for heir in reversed(others):
+        entries.insert(index, {heir: dict(options)} if options else heir)
+
+
+def _name_of(entry: Any) -> str:
+    return entry if isinstance(entry, str) else next(iter(entry))

@@ -5,6 +5,7 @@ import math
 import shlex
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,8 @@ Settings = dict[str, Any]
 
 _MOST_MINUTES = 100_000
 _START_PATHS = ("model.weights", "pretrain.source")
+_UNTIMED = ("data.classes", "export.", "evaluate.", "inspect.", "cluster.checkpoint_seconds")
+"""The beginnings of the settings on which the time of a training does not depend."""
 _WHERE = "the project"
 
 
@@ -45,7 +48,8 @@ def init_project(
     folder: Path, data: Path | None, given: Settings, minutes: float | None, *, paper: bool = False
 ) -> None:
     """Make a project for a dataset, or without one for the demo."""
-    scaffold.refuse_to_overwrite(folder)
+    _check_minutes(minutes, data, given)
+    scaffold.require_room(folder)
     params_text = _choose_params(folder, data, given, minutes, paper=paper)
     scaffold.create_project(folder, params_text, demo=not data)
     if data and (data.is_dir() or is_archive(data)):
@@ -63,12 +67,15 @@ def prepare_for_training(
     The same call again keeps params.yaml, and so resumes. Another call chooses anew, unless
     somebody else wrote or edited that file: then only the given settings change in it.
     """
+    _check_minutes(minutes, data, given)
     paths = ProjectPaths(folder)
     file = paths.params_file
     note = folder / ".yoloforge/last_call.json"
     last = read_json(note) if note.exists() else {}
     located = _located(folder, data, given)
     call = digest(given | located, minutes)
+    timed = {key: value for key, value in given.items() if not key.startswith(_UNTIMED)}
+    timing = digest(timed | located, minutes)
     in_one_process = {"train.workers": 1} | given
 
     if not file.exists():
@@ -85,15 +92,28 @@ def prepare_for_training(
         write_bytes(file, text.encode())
         return Project(folder)
     elif call != last["call"]:
+        if minutes and timing == last["timing"]:  # a new timing would differ, and so retrain
+            in_one_process["train.epochs"] = Project(folder).params.train.epochs
         write_bytes(file, _choose_params(folder, data, in_one_process, minutes).encode())
-    write_json(note, {"call": call, "params": file_digest(file)})
+    write_json(note, {"call": call, "timing": timing, "params": file_digest(file)})
     return Project(folder)
+
+
+def _check_minutes(minutes: float | None, data: Path | None, given: Settings) -> None:
+    if minutes is None:
+        return
+    if not data:
+        raise ParamsError("--minutes needs --data")
+    if not (isinstance(minutes, Real) and 1 <= minutes <= _MOST_MINUTES):
+        raise ParamsError(f"minutes: is {minutes!r}, but should be from 1 to {_MOST_MINUTES:,}")
+    if "train.epochs" in given:
+        raise ParamsError("minutes chooses train.epochs; give one or the other")
 
 
 def _located(folder: Path, data: Path | None, given: Settings) -> dict[str, str]:
     """Return the paths that were given from the working directory, as params.yaml has them."""
     keys = ("data.images", *_START_PATHS) if data else _START_PATHS
-    paths = {key: Path(str(given[key])) for key in keys if given.get(key)}
+    paths = {key: Path(str(given[key])).expanduser() for key in keys if given.get(key)}
     paths |= {"data.source": data} if data else {}
     return {key: scaffold.path_from(folder, path) for key, path in paths.items()}
 
@@ -103,17 +123,13 @@ def _choose_params(
 ) -> str:
     """Return the text of a new params.yaml, and print what was chosen."""
     model = _draft(given).model
-    if minutes is not None and not (data and 1 <= minutes <= _MOST_MINUTES):
-        raise ParamsError(f"--minutes needs --data, and a number from 1 to {_MOST_MINUTES:,}")
-    if minutes and "train.epochs" in given:
-        raise ParamsError("--minutes chooses train.epochs; give one or the other")
     if paper and model.anchor_free:
         raise ParamsError("--paper: neither paper has a recipe for model.anchor_free")
     if data and "data.source" in given:
         raise ParamsError("data.source: with --data, the dataset is given twice")
     located = _located(folder, data, given)
 
-    source = read_weights(Path(model.weights)).spec if model.weights else None
+    source = read_weights(Path(model.weights).expanduser()).spec if model.weights else None
     fixed = (suggest.for_weights(source) if source else {}) | given
     if paper:
         fixed = {"model.backbone": None} | fixed
@@ -151,7 +167,7 @@ def _for_dataset(
             cluster.as_a_worker(measure, workers) if cluster else measure(hardware.cores / workers)
         )
 
-    if minutes:
+    if minutes and "train.epochs" not in fixed:
         settings["train.epochs"] = suggest.epochs_within(minutes, params, step_time)
     length = suggest.for_length(
         settings["train.epochs"], params.train.batch, step_time.work, hardware

@@ -48,7 +48,7 @@ class JobFactory:
             spec=spec,
             params=params.train,
             seed=params.seed,
-            code=code_key("yoloforge.training.loop", uses_timm=bool(model.backbone)),
+            code=code_key("yoloforge.training.loop", model.name, uses_timm=bool(model.backbone)),
             start=start,
             checkpoint_seconds=params.cluster.checkpoint_seconds,
         )
@@ -84,6 +84,8 @@ def classifier_job(
         weight_decay=params.train.weight_decay,
         flip=params.train.augment.flip,
         seed=params.seed,
-        code=code_key(ClassifierJob.__module__, uses_timm=bool(params.model.backbone)),
+        code=code_key(
+            ClassifierJob.__module__, params.model.name, uses_timm=bool(params.model.backbone)
+        ),
         cache=project.cache,
     )

@@ -36,7 +36,12 @@ def params_with(
     return text, parse_yaml(text, file)
 
 
-def refuse_to_overwrite(folder: Path) -> None:
+def require_room(folder: Path) -> None:
+    """Raise unless a project can be made in `folder`, with nothing overwritten."""
+    if not shutil.which("git"):
+        raise YoloforgeError("a project needs git, which is not on PATH; install it")
+    if files := [path for path in (folder, *folder.parents) if path.is_file()]:
+        raise YoloforgeError(f"{files[0]} is a file; name a folder for the project")
     paths = ProjectPaths(folder)
     needed = [folder / path for path in template_files()]
     needed += [paths.build, paths.reports]  # DVC deletes a stage's outputs before it runs

@@ -30,10 +30,10 @@ class Reach(NamedTuple):
     """Top-level modules, without the standard library's."""
 
 
-def reach(module: str) -> Reach:
-    """Follow a module's imports, those inside functions too."""
+def reach(module: str, without: Iterable[str] = ()) -> Reach:
+    """Follow a module's imports, those inside functions too, but not into the modules `without`."""
     reached = Reach(set(), set())
-    seen = set()
+    seen = set(without)
     pending = [module]
     while pending:
         name = pending.pop()

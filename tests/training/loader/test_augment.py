@@ -57,7 +57,7 @@ def test_a_mosaic_equals_four_pasted_images(split, zoom, flip):
     for sample, indices in zip(samples, draw(params).images.tolist(), strict=True):
         canvas = Image.new("RGB", (SIDE, SIDE), (114, 114, 114))
         for tile, (index, square) in enumerate(zip(indices, split.read(indices), strict=True)):
-            image = Image.fromarray(square.numpy()).crop(split.labels.windows[index].tolist())
+            image = Image.fromarray(square.numpy()).crop(split.labels.input_boxes[index].tolist())
             image = image.resize((zoom * image.width, zoom * image.height), Image.NEAREST)
             canvas.paste(
                 image, (40 - image.width * (tile % 2 == 0), 70 - image.height * (tile < 2))

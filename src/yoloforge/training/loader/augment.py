@@ -65,8 +65,8 @@ class Augmenter:
     def __call__(self, draw: AugmentDraw, side: int) -> Batch:
         """Return the batch that `draw` describes, as squares of `side` pixels."""
         # A tile maps to the output by: output = centre + scale * (position in its square - pin).
-        windows = self.buffer.labels.windows[draw.images]  # [batch, tile, 4]
-        touching_xy = torch.where(self._is_before_xy, windows[..., 2:], windows[..., :2])
+        input_boxes = self.buffer.labels.input_boxes[draw.images]  # [batch, tile, 4]
+        touching_xy = torch.where(self._is_before_xy, input_boxes[..., 2:], input_boxes[..., :2])
         layout = _Layout(
             side=side,
             shown=draw.mosaic[:, None] | self._is_first,
@@ -74,7 +74,7 @@ class Augmenter:
             centre_xy=(side * draw.centre_xy).round(),  # rounded, to keep unzoomed pixels exact
             scale=draw.zoom * (side / self.buffer.side),
         )
-        pixels = self._warp_pixels(draw, windows, layout)
+        pixels = self._warp_pixels(draw, input_boxes, layout)
         labels = self._warp_labels(draw, layout)
         if self.mixup:
             pixels = pixels.lerp_(pixels.roll(1, 0), draw.mix[:, None, None])
@@ -85,16 +85,16 @@ class Augmenter:
         images = _jitter_colours(pixels, draw.colour / 255).clamp_(0, 1).view(-1, side, side, 3)
         return Batch(images.permute(0, 3, 1, 2), *self._pack(*labels))
 
-    def _warp_pixels(self, draw: AugmentDraw, windows: Tensor, layout: _Layout) -> Tensor:
+    def _warp_pixels(self, draw: AugmentDraw, input_boxes: Tensor, layout: _Layout) -> Tensor:
         """Return the output's pixels, [batch, y * x, 3], by nearest-neighbour lookup."""
-        y = torch.arange(layout.side, device=windows.device) + 0.5
+        y = torch.arange(layout.side, device=input_boxes.device) + 0.5
         x = torch.where(draw.flip[:, None], layout.side - y, y)
         from_centre = torch.stack([x, y.expand_as(x)], 1) - layout.centre_xy[..., None]
         from_pin = (from_centre / layout.scale[:, None, None]).floor()
 
         # Nothing rotates, so x and y are worked out apart, for each tile: [batch, tile, 2, side]
         source = layout.pins_xy[..., None] + from_pin[:, None]
-        inside = (source >= windows[..., :2, None]) & (source < windows[..., 2:, None])
+        inside = (source >= input_boxes[..., :2, None]) & (source < input_boxes[..., 2:, None])
         in_columns, in_rows = (inside & layout.shown[..., None, None]).double().unbind(2)
         columns, rows = source.double().unbind(2)
         pixel_rows = draw.buffer_rows[..., None] * self.buffer.side + rows

@@ -38,7 +38,7 @@ class Labels(NamedTuple):
     All boxes lie in one list. Image i has `counts[i]` of them, starting at `starts[i]`.
     """
 
-    windows: Tensor
+    input_boxes: Tensor
     """[image, 4]: the part of the square that is image, and not padding."""
     starts: Tensor
     counts: Tensor
@@ -59,7 +59,7 @@ class Labels(NamedTuple):
         counts = torch.tensor([len(labels) for labels in split.labels])
         input_boxes = [letterbox.input_box for letterbox in letterboxes]
         return cls(
-            windows=torch.tensor(input_boxes, dtype=torch.float32),
+            input_boxes=torch.tensor(input_boxes, dtype=torch.float32),
             starts=counts.cumsum(0) - counts,
             counts=counts,
             boxes=torch.from_numpy(np.concatenate(boxes)),
@@ -76,7 +76,7 @@ class Labels(NamedTuple):
         corners = 0.7 * side * torch.rand(boxes, 2, generator=rng)
         sizes_wh = side * (0.02 + 0.28 * torch.rand(boxes, 2, generator=rng))
         return cls(
-            windows=torch.tensor([0.0, 0, side, side]).repeat(len(counts), 1),
+            input_boxes=torch.tensor([0.0, 0, side, side]).repeat(len(counts), 1),
             starts=counts.cumsum(0) - counts,
             counts=counts,
             boxes=torch.cat([corners, corners + sizes_wh], 1),
@@ -130,7 +130,9 @@ class CachedDataset:
     def without(self, left_out: Sequence[int]) -> "CachedDataset":
         """Return the subset that lacks the images at these positions."""
         rows = sorted(set(range(len(self))) - set(left_out))
-        kept = {name: getattr(self.labels, name)[rows] for name in ("windows", "starts", "counts")}
+        kept = {
+            name: getattr(self.labels, name)[rows] for name in ("input_boxes", "starts", "counts")
+        }
         return replace(self, labels=self.labels._replace(**kept), rows=rows)
 
     def __len__(self) -> int:
