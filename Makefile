@@ -21,6 +21,7 @@ lint: install
 # It installs nothing: without .venv, it takes this machine's own Python and PyTorch.
 DATA ?= ../shared/datasets/aquarium
 RESULTS ?= reports/gpu-check.json
+gpu-check: export YOLOFORGE_WEIGHTS ?= $(realpath ../shared/weights)
 gpu-check:
 	@env $(PYTHON) benchmarks/gpu_check.py "$(DATA)" "$(RESULTS)"
 

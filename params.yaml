@@ -9,8 +9,8 @@ data:
   group: null             # images that this matches alike stay in one split, as with '^(clip\d+)_'
 
 model:
-  name: yolov7-tiny       # or yolov7, yolov7-x, -w6, -e6, -d6, -e6e, or yolov2
-  weights: null           # pretrained weights to fine-tune: our own, YOLOv7's .pt or YOLOv2's .weights
+  name: yolov7-tiny       # or yolov7, -x, -w6, -e6, -d6, -e6e; yolov2; yolox-nano, -tiny, -s, -m
+  weights: null           # to fine-tune from: a file, or a COCO start by its model's name
   backbone: null          # a pretrained timm model, in place of the model's own backbone
   depth: 1.0              # depth, width and compound are factors: 1 is the published model
   width: 0.25
@@ -64,7 +64,7 @@ train:
   final_lr_factor: 0.0    # the fraction of lr at which the schedule ends
   weight_decay: 0.08
   pretrained_lr_factor: 0.0625  # on the learning rate of what model.weights or model.backbone brings
-  freeze: []              # parts that keep their weights, as in [backbone]
+  freeze: []              # parts that keep their weights, as in [backbone, batch_norm]
   augment:
     mosaic: 1.0           # mosaic, mixup and flip are probabilities
     mixup: 0.0
@@ -80,7 +80,7 @@ train:
     max_boxes: null       # in one sample; null sizes it from the data
   loss:
     assigner: null        # null is the head's own. With anchors: simota, simota-shared, static or
-                          # best-anchor. Anchor-free: task-aligned, fcos or atss
+                          # best-anchor. Anchor-free: task-aligned, fcos or atss. YOLOX: simota-points
     per_level: false      # true averages each level apart, as the YOLOv7 release does
     box: null             # for these three gains (loss weights) too, null is the head's own
     objectness: null

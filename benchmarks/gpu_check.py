@@ -125,9 +125,9 @@ def tests(record: Record, _: Path) -> None:
 def speed(record: Record, _: Path) -> None:
     import step
 
-    model, batch = step.MODELS[0]
-    record(model=f"{model.backbone} under {model.name}, {model}", batch=batch)
-    timings = step.timings(model, batch, step.variants())
+    model, train = step.MODELS[0]
+    record(model=f"{model.name}, {model}", batch=train.batch)
+    timings = step.timings(model, train, step.variants())
     share, gain = timings["default"].share, timings["default"].speed / timings["plain"].speed
     record(steps={name: timing._asdict() for name, timing in timings.items()})
     record(share_of_bare_pass=share, times_plain_speed=round(gain, 2))
@@ -140,18 +140,15 @@ def training(record: Record, data: Path) -> None:
     """Train, export and evaluate with `yoloforge.train`, for a minute or so."""
     import yoloforge
     from yoloforge.integrations.mlflow.outbox import Outbox
-    from yoloforge.models.convert.hub import DownloadError, download_backbone
-    from yoloforge.project.choices.suggest import BACKBONE
+    from yoloforge.project.choices import default_start, suggest
     from yoloforge.project.paths import Project
-    from yoloforge.training.devices import best_device
+    from yoloforge.training.devices import Hardware, best_device
 
-    settings = {}
-    try:
-        download_backbone(BACKBONE)
-    except DownloadError:
-        print("The backbone cannot be downloaded, so this trains from scratch.")
-        settings["model.backbone"] = None
     minutes = 1.5 if best_device().type == "cuda" else 1
+    start = default_start.obtain(suggest.coco_start(Hardware.here(), minutes))
+    settings = {"model.weights": start} if start else {"model.backbone": None}
+    if not start:
+        print("To need no other download, this check trains from scratch instead.")
     record(dataset=data.name)
 
     recorded: dict[str, Any] = {}

@@ -1,7 +1,8 @@
 """The whole step's speed, beside a bare forward and backward pass of the same network.
 
 The whole step is reading, augmentation, assignment, loss, optimiser and EMA. The bare pass is on a
-constant batch, in the same precision, and on a GPU it is a graph too. This needs no Ray or DVC.
+constant batch, with the same precision and frozen parts,
+and on a GPU it is a graph too. This needs no Ray or DVC.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from yoloforge.project.choices import suggest
 from yoloforge.project.choices.forecast import Workload
 from yoloforge.training import devices
 from yoloforge.training.cuda_graphs import WARM_UP_STEPS, graphed_where_possible
+from yoloforge.training.init_weights import as_if_pretrained, freeze
 from yoloforge.training.loader.batch_loader import BatchLoader
 from yoloforge.training.loader.cached_dataset import CachedDataset, Labels
 from yoloforge.training.loader.sampler import Sampler
@@ -39,12 +41,13 @@ IS_LARGE = ON_GPU and torch.cuda.get_device_properties(DEVICE).total_memory > 20
 IMAGES = 256
 ROUNDS = 7
 ROUND_S = 0.3
-MODELS = [(suggest.usual_model(on_gpu=ON_GPU), 32 if IS_LARGE else 16 if ON_GPU else 8)]
-"""The models to time, each with its batch. The first is what `init` chooses."""
+USUAL = suggest.usual_params(devices.Hardware.here())
+MODELS = [(USUAL.model, replace(USUAL.train, batch=32 if IS_LARGE else 16 if ON_GPU else 8))]
+"""The models to time, each with its batch and frozen parts. The first is what `init` chooses."""
 MODELS += (
-    [(ArchConfig(), 32), (ArchConfig(name="yolov7"), 16)]
+    [(ArchConfig(), TrainParams(batch=32)), (ArchConfig(name="yolov7"), TrainParams(batch=16))]
     if ON_GPU
-    else [(ArchConfig(width=0.5, resolution=320), 16)]
+    else [(ArchConfig(width=0.5, resolution=320), TrainParams(batch=16))]
 )
 
 
@@ -73,8 +76,8 @@ def main() -> None:
         speeds["not deterministic"] = replace(speeds["default"], deterministic=False)
     if arguments.compile:
         speeds["compiled"] = replace(speeds["default"], compile=True)
-    for model, batch in MODELS:
-        timings(model, batch, speeds, arguments.classes)
+    for model, train in MODELS:
+        timings(model, train, speeds, arguments.classes)
 
 
 def variants() -> dict[str, SpeedParams]:
@@ -88,18 +91,17 @@ def variants() -> dict[str, SpeedParams]:
 
 
 def timings(
-    model: ArchConfig, batch: int, speeds: dict[str, SpeedParams], classes: int = 80
+    model: ArchConfig, train: TrainParams, speeds: dict[str, SpeedParams], classes: int = 80
 ) -> dict[str, Timing]:
     """Time a model under each of `speeds`, print the table, and return the timings."""
     spec = Workload([], classes, 0).spec(model)
     results = {}
     for name, speed in console.track(speeds.items(), f"Timing {model.name}", len(speeds)):
-        params = TrainParams(batch=batch, speed=speed, augment=AugmentParams(first_size=1))
+        params = replace(train, speed=speed, augment=AugmentParams(first_size=1))
         with tempfile.TemporaryDirectory() as scratch:
             results[name] = measure(spec, params, Path(scratch))
         gc.collect()  # frees this network's GPU memory before the next is built
-    over = f" over {model.backbone}" if model.backbone else ""
-    console.say(f"{model.name}{over} at {model}, batch {batch}, {classes} classes:")
+    console.say(f"{model.name} at {model}, batch {train.batch}, {classes} classes:")
     header = "step", "images/s", "bare", "share", "waiting", "first steps, s"
     console.table(header, [(name, *timing) for name, timing in results.items()])
     return results
@@ -117,8 +119,9 @@ def measure(spec: ModelSpec, params: TrainParams, scratch: Path) -> Timing:
     split = CachedDataset(Split(scratch, "train"), side, labels, path)
     sampler = Sampler.of(replace(params, epochs=1000), spec, IMAGES, seed=0)
     loader = BatchLoader(split, sampler, 0, DEVICE)
-    schedule = Schedule(sampler.steps, params.lr)
-    plain = Step(Network(spec), loader.buffer, params, schedule)
+    schedule = Schedule(sampler.steps, params.lr / 100)  # frozen random layers would diverge
+    network = Network(spec)
+    plain = Step(network, loader.buffer, params, schedule, as_if_pretrained(network))
     step = graphed_where_possible(plain, params, DEVICE, refuse)
     draws = loader.draws(0)
     indices = count()
@@ -141,13 +144,16 @@ def measure(spec: ModelSpec, params: TrainParams, scratch: Path) -> Timing:
 
 def bare_pass(spec: ModelSpec, params: TrainParams, sampler: Sampler) -> Callable[[], None]:
     """Return a function that runs only the network, forward and backward, on a constant batch."""
-    network = Network(spec).to(DEVICE, memory_format=torch.channels_last)
+    network = Network(spec)
+    freeze(network, params.freeze, as_if_pretrained(network))
+    network.to(DEVICE, memory_format=torch.channels_last)
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     forward = in_bfloat16(network, DEVICE) if params.speed.mixed_precision else network
     images = torch.rand(params.batch, spec.resolution, spec.resolution, 3, device=DEVICE)
 
     def forward_backward(*_: object) -> None:
         logits = forward(images.permute(0, 3, 1, 2)).lead
-        torch.autograd.grad(logits.mean(), list(network.parameters()))
+        torch.autograd.grad(logits.mean(), trained)
 
     always_a_graph = replace(params, speed=SpeedParams())
     run = graphed_where_possible(forward_backward, always_a_graph, DEVICE, refuse)

@@ -159,7 +159,12 @@ def small_spec(classes=2, name="yolov7-tiny", resolution=64, **changes):
     return replace(spec, **changes)
 
 
-HEADS = {"yolov7": {}, "yolov2": {"name": "yolov2"}, "anchor-free": {"anchor_free": True}}
+HEADS = {
+    "yolov7": {},
+    "yolov2": {"name": "yolov2"},
+    "yolox": {"name": "yolox-nano"},
+    "anchor-free": {"anchor_free": True},
+}
 PAIRINGS = [(head, assigner) for head, names in ASSIGNERS_OF.items() for assigner in names]
 
 

@@ -19,6 +19,13 @@ class ModelError(YoloforgeError):
     """A model file cannot be loaded, or a model does not behave as it must."""
 
 
+class DownloadError(ModelError):
+    """Pretrained weights cannot be had. Its arguments are the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return "\n".join(self.args)
+
+
 class MachineError(YoloforgeError):
     """A disk, a cluster or its storage cannot do what is asked."""
 

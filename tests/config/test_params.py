@@ -72,7 +72,7 @@ def test_the_template_has_the_default_recipe():
         ("train: {lr: .nan}", r"train\.lr"),
         ("train: {batch: 9, workers: 2}", r"multiple of train\.workers"),
         ("model: {resolution: 250}", r"model\.resolution: is 250, but should be a multiple of 32"),
-        ("model: {name: yolov9}", "should be 'yolov7-tiny', 'yolov7', .* or 'yolov2'"),
+        ("model: {name: yolov9}", "should be 'yolov7-tiny', 'yolov7', .* or 'yolox-m'"),
         ("model: {name: yolov7-w6, resolution: 160}", "yolov7-w6 takes multiples of 64"),
         (
             "model: {name: yolov7-e6}\nsearch: {trials: 2, resolution: [96]}",

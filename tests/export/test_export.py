@@ -141,6 +141,7 @@ def test_a_file_that_is_no_model_is_named(tmp_path, name):
     [
         {"name": "yolov7-w6", "depth": 0.1},
         {"name": "yolov2", "depth": 0.1, "darknet_reorg": True},
+        {"name": "yolox-nano"},
         {"backbone": "mobilenetv4_conv_small_050", "depth": 0.1, "anchor_free": True},
     ],
     ids=lambda changes: next(iter(changes.values())),

@@ -36,8 +36,14 @@ needs_a_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 WORK = Workload([0, 1, 3, 9] * 10, classes=3, val_images=0)
 SMALL = ArchConfig(width=0.125, depth=0.5, resolution=128, aux=True)
-HEADS = {"yolov7": {}, "yolov2": {"name": "yolov2"}, "anchor-free": {"anchor_free": True}}
-INIT_MODEL = replace(suggest.usual_model(on_gpu=ON_GPU), resolution=128)
+HEADS = {
+    "yolov7": {},
+    "yolov2": {"name": "yolov2"},
+    "yolox": {"name": "yolox-nano"},
+    "anchor-free": {"anchor_free": True},
+}
+INIT_MODEL = replace(suggest.usual_params(devices.Hardware.here()).model, resolution=128)
+OVER_A_BACKBONE = replace(SMALL, backbone=suggest.BACKBONE, aux=False)
 SIDES = [64, 64, 64, 96, 96, 96, 64, 96]  # each graph comes back after the other has run
 
 
@@ -84,9 +90,9 @@ def assert_graphs_give_the_plain_steps_bytes(split, arch, assigner, bfloat16):
 
 
 @pytest.mark.parametrize("bfloat16", [False, True])
-@pytest.mark.parametrize("aux", [False, True])
-def test_the_model_of_init_trains_the_same_as_a_graph(split, aux, bfloat16):
-    assert_graphs_give_the_plain_steps_bytes(split, replace(INIT_MODEL, aux=aux), None, bfloat16)
+@pytest.mark.parametrize("arch", [INIT_MODEL, OVER_A_BACKBONE], ids=["coco", "backbone"])
+def test_the_models_of_init_train_the_same_as_a_graph(split, arch, bfloat16):
+    assert_graphs_give_the_plain_steps_bytes(split, replace(arch, aux=bfloat16), None, bfloat16)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,9 @@ from support import PAIRINGS, REPOSITORY, pad, random_targets, run, small_spec
 from yoloforge.config.catalogue import ASSIGNERS_OF
 from yoloforge.models.assigners import matches as matches_module
 from yoloforge.models.assigners.matches import unmatched
-from yoloforge.models.decoders import PointDecoder
+from yoloforge.models.decoders import AnchorFreeDecoder
 from yoloforge.models.families.yolov7 import Yolov7Decoder
+from yoloforge.models.families.yolox import YoloxDecoder
 from yoloforge.models.losses.base import ASSIGNERS
 from yoloforge.models.network import build_decoder
 from yoloforge.structures.boxes import complete_iou, iou
@@ -84,9 +85,14 @@ class Plain:
         return [(slot, box) for box in self.boxes for slot in self.candidates(box)]
 
     def simota(self):
+        return self.cheapest_among({box: self.candidates(box, rescue=True) for box in self.boxes})
+
+    def simota_points(self):
+        return self.cheapest_among({box: self.points_inside(box) for box in self.boxes})
+
+    def cheapest_among(self, candidates):
         costs = []
-        for box in self.boxes:
-            own = self.candidates(box, rescue=True)
+        for box, own in candidates.items():
             costs += [
                 (self.cost(box, own[entry]), box, own[entry]) for entry in self.dynamic_k(box, own)
             ]
@@ -167,14 +173,15 @@ class Plain:
             for cell, centre, side in axes
         )
 
+    def points_inside(self, box):
+        return [s for s, *_, sides in self.points(box) if min(sides) > 0 and self.in_window(box, s)]
+
     def task_aligned(self):
         costs = []
         overlap = {}
         alignment = {}
         for box in self.boxes:
-            inside = [
-                s for s, *_, sides in self.points(box) if min(sides) > 0 and self.in_window(box, s)
-            ]
+            inside = self.points_inside(box)
             for slot in inside:
                 overlap[slot, box] = max(0, self.overlap(box, slot, complete_iou))
                 prob = self.logits[slot, 64 + self.classes[box]].sigmoid().item()
@@ -194,10 +201,13 @@ class Plain:
 
 def decoder_and_logits(assigner):
     if assigner in ASSIGNERS_OF["anchor-free"]:
-        decoder = PointDecoder(STRIDES, HEIGHT, WIDTH)
+        decoder = AnchorFreeDecoder(STRIDES, HEIGHT, WIDTH)
         logits = torch.randn(3, len(decoder.level), 67)
         logits[..., :64] -= 0.5 * torch.arange(16).tile(4)
         return decoder, logits
+    if assigner in ASSIGNERS_OF["yolox"]:
+        decoder = YoloxDecoder(STRIDES, HEIGHT, WIDTH)
+        return decoder, 0.5 + 0.5 * torch.randn(3, len(decoder.level), 8)
     decoder = Yolov7Decoder(small_spec().anchors, STRIDES, HEIGHT, WIDTH)
     return decoder, torch.randn(3, len(decoder.level), 8)
 

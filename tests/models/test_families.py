@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 import torch
 from support import CPU, run
@@ -182,7 +183,7 @@ def test_a_new_family_is_checked_priced_and_started_from_like_any_other(toy):
     with pytest.raises(ParamsError, match="no published recipe for toy"):
         published(MODEL, batch=8)
 
-    document = choose_anchors(torch.tensor([[30.0, 20]]).double(), params, None)
+    document = choose_anchors(np.array([[30.0, 20]]), params, None)
     assert ModelSpec.of(MODEL, toy.classes, anchors_for(document, 64, None)) == toy
     assert 0 < cost_of(toy).gflops < cost_of(replace(toy, width=1)).gflops
 

@@ -133,8 +133,9 @@ def pairs_of(matches):
     ]
 
 
-def test_the_default_loss_agrees_with_a_plain_loop():
-    loss = build_loss(small_spec(3), LossParams(box=2, objectness=3, classes=5))
+@pytest.mark.parametrize("head", ["yolov7", "yolox"])
+def test_a_loss_with_objectness_agrees_with_a_plain_loop(head):
+    loss = build_loss(small_spec(3, **HEADS[head]), LossParams(box=2, objectness=3, classes=5))
     targets = random_targets(0, (64, 64))
     logits = torch.randn(3, len(loss.decoder.level), 8)
     matches = loss.assign(Logits(logits, None), targets).lead
@@ -148,14 +149,21 @@ def test_the_default_loss_agrees_with_a_plain_loop():
         for slot, (raw, box) in enumerate(
             zip(logits[image], loss.decoder.boxes(logits[image]), strict=True)
         ):
-            quality = 0
+            objectness = 0
             if slot in pair_of:
                 index = matches.boxes[image, pair_of[slot]]
+                gt_box = targets.boxes[image, index]
+                gt_class = torch.eye(3)[targets.classes[image, index]]
                 positives += 1
-                quality = complete_iou(box, targets.boxes[image, index])
-                sums[0] += 2 * (1 - quality)
-                sums[2] += 5 * entropy(raw[5:], torch.eye(3)[targets.classes[image, index]])
-            sums[1] += 3 * entropy(raw[4], max(quality, 0))
+                if head == "yolox":
+                    objectness = 1
+                    sums[0] += 2 * (1 - iou(box, gt_box) ** 2)
+                    sums[2] += 5 * entropy(raw[5:], gt_class * iou(box, gt_box))
+                else:
+                    objectness = max(complete_iou(box, gt_box), 0)
+                    sums[0] += 2 * (1 - complete_iou(box, gt_box))
+                    sums[2] += 5 * entropy(raw[5:], gt_class)
+            sums[1] += 3 * entropy(raw[4], objectness)
     found = terms_of(loss, Logits(logits, None), targets)
     torch.testing.assert_close(found, sums / positives, rtol=1e-4, atol=0)
 

@@ -41,7 +41,7 @@ for stage in sys.argv[1:]:
         ("integrations/fiftyone/dataset.py", set()),
         ("integrations/mlflow/store.py", set()),
         ("evaluation/label_issues.py", {"inspect"}),
-        ("onnx", {"search", "export", "evaluate"}),
+        ("onnx", {"start", "search", "pretrain", "train", "folds", "export", "evaluate"}),
         ("matplotlib", {"anchors", "search", "inspect"}),
         ("ray", set()),
         ("psutil", set()),

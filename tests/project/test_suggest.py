@@ -45,7 +45,7 @@ def batching_for(hardware, model=None, **given):
     names = [f"train.{name}" for name in given] + [f"model.{name}" for name in model or {}]
     train = TrainParams(**{"batch": 24} | given)
     params = Params(model=ModelParams(**model or {}), train=train)
-    chosen = suggest.for_data(images, params, names, None, hardware)
+    chosen = suggest.for_data(images, params, names, 10, hardware)
     return chosen["train.workers"], chosen["train.batch"], chosen.get("train.accumulate", 1)
 
 

@@ -1,4 +1,4 @@
-"""The pipeline, from an official checkpoint and from a backbone of timm's."""
+"""The pipeline, from a COCO start, an official checkpoint and a backbone of timm's."""
 
 import csv
 import shutil
@@ -21,14 +21,17 @@ from support import (
 )
 from torchvision.transforms import Normalize
 
+from yoloforge import train
 from yoloforge.config.loading import load_params
 from yoloforge.config.schema import ModelParams
-from yoloforge.errors import ModelError
+from yoloforge.errors import DownloadError, ModelError
 from yoloforge.models.backbones import TimmBackbone
-from yoloforge.models.convert.hub import DownloadError, download_backbone
+from yoloforge.models.convert.hub import download_backbone
 from yoloforge.models.convert.loading import starting_weights
 from yoloforge.models.weights import Weights
 from yoloforge.project.choices.suggest import BACKBONE
+from yoloforge.project.jobs import JobFactory
+from yoloforge.project.paths import Project
 
 RESNET = "resnet18.a1_in1k"
 
@@ -159,3 +162,30 @@ def test_a_backbone_is_pretrained_further_and_scored_at_several_sizes(tmp_path):
 
     model = project / "build/export/model.safetensors"
     run("yoloforge", "predict", model, data / "images/val", env=no_network(tmp_path))
+
+
+def test_the_default_is_a_coco_start_that_learns_in_a_few_steps_and_names_its_licence(tmp_path):
+    shared("weights/yolox_nano.onnx")
+    settings = {"model.resolution": 160, "model.aux": True, "train.epochs": 1, "export.int8": True}
+    result = train(
+        shared("datasets/bccd"), tmp_path, settings=settings | {"export.int8_max_loss": 1}
+    )
+    assert result.detector.spec.name == "yolox-nano" and result.metrics["val"]["ap50"] > 0.4
+    assert "Apache-2.0" in result.report.read_text()
+    assert load(tmp_path / "build/export/scores.json")["models"]["INT8"]["ap50"] > 0.3
+
+    first = JobFactory(Project(tmp_path)).job(Project(tmp_path).params).initial_network()[0]
+    trained = Weights.load(tmp_path / "build/train/weights.safetensors").tensors
+    moved = {k for k, t in first.state_dict().items() if not t.allclose(trained[k], rtol=1e-3)}
+    assert {name.split(".")[0] for name in moved if ".norm." in name} == {"aux"}
+    stages = {name.split(".")[2] for name in moved if name.startswith("backbone.")}
+    assert stages == {"2", "3"}
+
+
+@pytest.mark.parametrize("setting", ["model.width=0.25", "model.depth=1", "anchors.method=stock"])
+def test_a_setting_that_shapes_the_model_keeps_yolov7_over_a_backbone(tmp_path, setting):
+    data = easy_dataset(tmp_path / "data", {"train": 8, "val": 2, "test": 2})
+    init(tmp_path / "project", data, setting)
+    params = load_params(tmp_path / "project/params.yaml")
+    assert (params.model.name, params.model.backbone) == ("yolov7-tiny", BACKBONE)
+    assert (params.model.weights, params.train.freeze) == (None, ())

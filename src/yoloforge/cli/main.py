@@ -34,7 +34,10 @@ SetOption = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="A setting of params.yaml. Values are YAML."),
 ]
 Model = Annotated[
-    str, typer.Argument(help="An .onnx or .safetensors file, or models:/NAME@ALIAS in MLflow.")
+    str,
+    typer.Argument(
+        help="An .onnx or .safetensors file, a start such as yolox-nano, or models:/NAME@ALIAS."
+    ),
 ]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to serve on, on loopback.")]
 
@@ -106,7 +109,12 @@ def summary(
 
 @app.command("import")
 def import_weights(
-    weights: Annotated[Path, typer.Argument(help="A YOLOv7 .pt or a YOLOv2 .weights file.")],
+    weights: Annotated[
+        Path,
+        typer.Argument(
+            help="A start's name, or a YOLOv7 .pt, YOLOX .onnx or YOLOv2 .weights file."
+        ),
+    ],
     out: Annotated[Path, typer.Argument(help="The .safetensors or .onnx file to write.")],
     resolution: Annotated[
         int | None, typer.Option(metavar="S", help="The input's side, if not the published one.")
@@ -118,7 +126,7 @@ def import_weights(
         Path | None, typer.Option(metavar="FILE", help="Darknet's .cfg file, for its anchors.")
     ] = None,
 ) -> None:
-    """Convert official YOLOv7 or Darknet weights, for `predict`."""
+    """Convert YOLOv7, YOLOX or Darknet weights, for `predict`."""
     from yoloforge.cli import models
 
     models.import_weights(weights, out, resolution, names, cfg)

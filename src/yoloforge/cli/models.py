@@ -10,6 +10,7 @@ from typing import Any
 from yoloforge.config.catalogue import PUBLISHED, ModelName
 from yoloforge.config.cross_checks import size_faults
 from yoloforge.config.loading import assign, check_params
+from yoloforge.config.named_starts import NAMED_STARTS, with_credit
 from yoloforge.data.source.files import as_text
 from yoloforge.errors import ModelError, ParamsError, few
 from yoloforge.models.convert.darknet import ASSUMPTION, read_cfg_anchors, takes_cfg_anchors
@@ -82,6 +83,8 @@ def import_weights(
         save_network(network, out)
 
     console.say(f"{spec.name}: {spec.shape}. Classes ({len(spec.classes)}): {few(spec.classes)}")
+    if str(source) in NAMED_STARTS:
+        console.say(f"These are the weights of {with_credit(str(source))}.")
     if source.suffix.lower() == ".weights":
         assumed = [what for what, given in (("--names", names), ("--cfg", cfg)) if not given]
         if assumed:

@@ -15,7 +15,14 @@ Anchors = tuple[tuple[tuple[float, float], ...], ...]
 
 HeadName = str
 AssignerName = Literal[
-    "simota", "simota-shared", "static", "best-anchor", "task-aligned", "fcos", "atss"
+    "simota",
+    "simota-shared",
+    "static",
+    "best-anchor",
+    "simota-points",
+    "task-aligned",
+    "fcos",
+    "atss",
 ]
 
 
@@ -125,6 +132,17 @@ _YOLOV2 = PublishedModel(
         "e_elan": "has no ELAN to extend; set it to null",
     },
 )
+_YOLOX = PublishedModel(
+    family="yolox",
+    head=HeadKind(name="yolox", assigners=("simota-points",), has_anchors=False),
+    strides=(8, 16, 32),
+    resolution=640,
+    unsupported={
+        "compound": "has no concatenating block to scale; use model.depth",
+        "e_elan": "has no ELAN to extend; set it to null",
+        "implicit": "has no implicit knowledge; set it to null",
+    },
+)
 
 PUBLISHED = {
     "yolov7-tiny": _YOLOV7_TINY,
@@ -135,6 +153,10 @@ PUBLISHED = {
     "yolov7-d6": _YOLOV7_P6,
     "yolov7-e6e": _YOLOV7_P6,
     "yolov2": _YOLOV2,
+    "yolox-nano": replace(_YOLOX, resolution=416),
+    "yolox-tiny": replace(_YOLOX, resolution=416),
+    "yolox-s": _YOLOX,
+    "yolox-m": _YOLOX,
 }
 
 if TYPE_CHECKING:

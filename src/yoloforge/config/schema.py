@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
 from yoloforge.config.catalogue import ASSIGNERS_OF, AssignerName, HeadName, ModelName, head_of
+from yoloforge.config.named_starts import NAMED_STARTS
 
 FormatName = Literal["coco", "yolo", "voc", "cvat", "labelme", "label-studio", "csv", "demo"]
 RepConvPlaces = Literal["nowhere", "heads", "everywhere"]
@@ -18,6 +19,9 @@ ScheduleName = Literal["linear", "yolov7", "yolov2"]
 LatencyDevice = Literal["cpu", "gpu"]
 COSTS = {"latency_ms": "ms", "gflops": "GFLOPs", "parameters": "parameters"}
 """The costs that a search can budget, with their units. The first with a budget ranks trials."""
+
+ALL_NORMS = "batch_norm"
+"""The entry of `train.freeze` that stands for every pretrained batch-norm layer."""
 
 SWITCHES = ("e_elan", "implicit", "rep_conv")
 """The settings of an `ArchConfig` that replace a field of its `ArchDef`, unless they are None."""
@@ -110,7 +114,12 @@ class ModelParams(ArchConfig):
     """The `model` section of params.yaml."""
 
     weights: str | None = _bounded(None, min_length=1)
-    """The pretrained weights to fine-tune from. None starts from random weights."""
+    """The weights to fine-tune from: a named start or a file. None starts from random ones."""
+
+    @property
+    def weights_file(self) -> str | None:
+        """`weights`, if that is a path and not a start's name."""
+        return None if self.weights in NAMED_STARTS else self.weights
 
     @property
     def brings_weights(self) -> bool:
@@ -291,7 +300,7 @@ class TrainParams:
     pretrained_lr_factor: float = _bounded(0.0625, gt=0)
     """The factor on the learning rate of pretrained weights (backbone LR multiplier)."""
     freeze: tuple[str, ...] = ()
-    """The dotted names of the parts that keep their weights, such as `backbone`."""
+    """The dotted names of the parts that keep their weights, such as `backbone`, or `ALL_NORMS`."""
     augment: AugmentParams = AugmentParams()
     """The data augmentation."""
     loss: LossParams = LossParams()

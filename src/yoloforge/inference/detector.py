@@ -32,9 +32,9 @@ class Detector:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], resolution: int | None = None) -> "Detector":
-        """Load an .onnx or a .safetensors file, neither of which needs any other file.
+        """Load an .onnx or a .safetensors file, or a named start such as "yolox-nano".
 
-        A .safetensors file can also run at another `resolution` than its own.
+        All but an .onnx file can also run at another `resolution` than its own.
         """
         return cls(*load_runtime(Path(path), resolution))
 

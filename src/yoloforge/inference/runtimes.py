@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from yoloforge.config.cross_checks import size_faults
+from yoloforge.config.named_starts import NAMED_STARTS
 from yoloforge.errors import ModelError
 from yoloforge.models.spec import ModelSpec
 from yoloforge.structures.window import Window
@@ -38,8 +39,10 @@ def preprocess(image: Image.Image, window: Window) -> Array:
 
 
 def load_runtime(path: Path, resolution: int | None = None) -> tuple[Runtime, ModelSpec]:
-    """Load either kind of model file, and return its runtime and its spec."""
-    loaders = {".onnx": _load_onnx, ".safetensors": _load_safetensors}
+    """Load either kind of model file, or a named start, and return its runtime and its spec."""
+    if str(path) in NAMED_STARTS:
+        return _load_in_pytorch(path, resolution)
+    loaders = {".onnx": _load_onnx, ".safetensors": _load_in_pytorch}
     if not path.is_file():
         raise ModelError(f"{path}: no such file; `dvc repro` writes models to build/export/")
     if path.suffix.lower() not in loaders:
@@ -122,10 +125,12 @@ def _outputs(session: onnxruntime.InferenceSession, images: Array) -> tuple[Arra
     return boxes, scores
 
 
-def _load_safetensors(path: Path, resolution: int | None) -> tuple[Runtime, ModelSpec]:
-    from yoloforge.models.weights import load_network
+def _load_in_pytorch(path: Path, resolution: int | None) -> tuple[Runtime, ModelSpec]:
+    from yoloforge.models.convert.loading import read_weights
+    from yoloforge.models.weights import Weights, require_detector
 
-    network = load_network(path).fused()
+    weights = read_weights(path) if str(path) in NAMED_STARTS else Weights.load(path)
+    network = require_detector(weights, path).fused()
     if resolution is not None:
         if faults := size_faults("resolution", network.spec, resolution):
             raise ModelError(f"{path}: {faults[0]}")

@@ -1,8 +1,8 @@
 """Box decoders, which turn a head's logits into boxes and scores. Each family has its own.
 
 A slot is one anchor at one cell of one level. Slots are ordered by level (finest first), anchor,
-row and column. With anchors, each holds x, y, w, h, objectness and one logit per class. Without,
-it holds `BINS` logits for the distance to each side of the box, and one per class.
+row and column. Each holds x, y, w, h, objectness and one logit per class. One of the anchor-free
+head's holds `BINS` logits for the distance to each side of the box, and one per class.
 """
 
 from abc import ABC, abstractmethod
@@ -84,7 +84,7 @@ class BoxDecoder(nn.Module, ABC):
 
 
 class PointDecoder(BoxDecoder):
-    """The anchor-free head's decoder, with one slot at the centre of each cell."""
+    """A decoder without anchors, which has one slot at the centre of each cell."""
 
     def __init__(self, strides: Sequence[int], height: int, width: int) -> None:
         super().__init__(point_anchors(strides), strides, height, width)
@@ -97,6 +97,10 @@ class PointDecoder(BoxDecoder):
     def anchor_boxes(self, slots: Tensor) -> Tensor:
         """Return the square anchor [..., 4] around each of these slots' points."""
         return from_centre(self.points(slots), self.priors(slots)[2])
+
+
+class AnchorFreeDecoder(PointDecoder):
+    """The anchor-free head's decoding: each side lies at the mean of a distribution over bins."""
 
     def boxes(self, logits: Tensor, slots: Tensor | None = None) -> Tensor:
         bins = torch.arange(BINS, dtype=logits.dtype, device=logits.device)

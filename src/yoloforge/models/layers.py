@@ -249,7 +249,7 @@ class SpaceToDepth(nn.Module):
         return torch.cat([x[..., row::2, column::2] for column in (0, 1) for row in (0, 1)], 1)
 
 
-def _pyramid(x: Tensor) -> list[Tensor]:
+def max_pyramid(x: Tensor) -> list[Tensor]:
     """Return `x` and its max-pools of size 5, 9 and 13, each made from the one before."""
     maps = [x]
     for _ in range(3):
@@ -268,7 +268,7 @@ class TinySpp(nn.Module):
         self.merge = convs.conv(2 * out, out, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        pooled = self.after(torch.cat(_pyramid(self.before(x))[::-1], 1))
+        pooled = self.after(torch.cat(max_pyramid(self.before(x))[::-1], 1))
         return self.merge(torch.cat([pooled, self.bypass(x)], 1))
 
 
@@ -284,5 +284,5 @@ class SPPCSPC(nn.Module):
         self.merge = convs.conv(2 * out, out, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        pooled = self.after(torch.cat(_pyramid(self.before(self.entry(x))), 1))
+        pooled = self.after(torch.cat(max_pyramid(self.before(self.entry(x))), 1))
         return self.merge(torch.cat([pooled, self.bypass(x)], 1))

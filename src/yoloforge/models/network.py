@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from yoloforge.config.schema import LossParams
-from yoloforge.models.decoders import BoxDecoder, PointDecoder
+from yoloforge.models.decoders import AnchorFreeDecoder, BoxDecoder
 from yoloforge.models.families.base import BaseBackbone
 from yoloforge.models.families.registry import arch_of, family_of
 from yoloforge.models.heads import AnchorFreeHead, Logits
@@ -111,7 +111,7 @@ def build_decoder(spec: ModelSpec, size: tuple[int, int] | None = None) -> BoxDe
     """
     width, height = size or spec.input_size
     if spec.anchor_free:
-        return PointDecoder(spec.strides, height, width)
+        return AnchorFreeDecoder(spec.strides, height, width)
     return family_of(spec).decoder(spec, height, width)
 
 

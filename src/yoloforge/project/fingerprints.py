@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from yoloforge.config.named_starts import NAMED_STARTS, no_such_weights
 from yoloforge.config.schema import DataParams, ModelParams, PretrainParams
 from yoloforge.data.formats.registry import READERS, readings
 from yoloforge.data.images import IMAGE_SUFFIXES
@@ -11,9 +12,10 @@ from yoloforge.data.source.files import File, files_in, is_archive
 from yoloforge.data.source.guards import dataset_roots
 from yoloforge.data.source.index import SourceIndex
 from yoloforge.errors import DatasetError, ParamsError
+from yoloforge.models.convert.downloads import users_file
 from yoloforge.utils.code_hash import PACKAGE, code_hashes, reach
 from yoloforge.utils.file_hashes import FileHashes
-from yoloforge.utils.files import digest, file_digest
+from yoloforge.utils.files import DIGEST_LENGTH, digest, file_digest
 
 _BYSTANDERS = {
     *("filelock", "huggingface_hub", "joblib", "mlflow", "platformdirs", "psutil", "pyarrow"),
@@ -78,7 +80,8 @@ def _on_disk(files: list[File]) -> list[str]:
 
 
 def refuse_output_as_weights(params: ModelParams, outputs: Path) -> None:
-    if params.weights and Path(params.weights).resolve().is_relative_to(outputs.resolve()):
+    file = params.weights_file
+    if file and Path(file).resolve().is_relative_to(outputs.resolve()):
         raise ParamsError(
             f"model.weights: {params.weights} is an output, which this run would replace; "
             f"copy it out of {outputs}/ and name the copy"
@@ -86,10 +89,14 @@ def refuse_output_as_weights(params: ModelParams, outputs: Path) -> None:
 
 
 def weights_fingerprint(params: ModelParams) -> str | None:
+    """Hash the weights' file. A named start that is to be downloaded has its published hash."""
     if not params.weights:
         return None
+    if start := NAMED_STARTS.get(params.weights):
+        own = users_file(params.weights)
+        return file_digest(own) if own else start.sha256[:DIGEST_LENGTH]
     if not (path := Path(params.weights)).is_file():
-        raise ParamsError(f"model.weights: {path}: no such file")
+        raise ParamsError(f"model.weights: {no_such_weights(path)}")
     return file_digest(path)
 
 

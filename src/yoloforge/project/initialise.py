@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from yoloforge.config.loading import check_params, parse_params
+from yoloforge.config.named_starts import NAMED_STARTS, with_credit
 from yoloforge.config.schema import Params
 from yoloforge.data.audit.auditor import Audit, audit
 from yoloforge.data.audit.display import show_audit
@@ -20,7 +21,7 @@ from yoloforge.models.convert.compatibility import check_start
 from yoloforge.models.convert.loading import read_weights
 from yoloforge.models.spec import ModelSpec
 from yoloforge.project import scaffold
-from yoloforge.project.choices import recipes, suggest
+from yoloforge.project.choices import default_start, recipes, suggest
 from yoloforge.project.choices.batching import divisible_batch
 from yoloforge.project.choices.flip_safety import mirrored_pair
 from yoloforge.project.choices.forecast import StepTimeModel, Workload
@@ -114,6 +115,8 @@ def _located(folder: Path, data: Path | None, given: Settings) -> dict[str, str]
     """Return the paths that were given from the working directory, as params.yaml has them."""
     keys = ("data.images", *_START_PATHS) if data else _START_PATHS
     paths = {key: Path(str(given[key])).expanduser() for key in keys if given.get(key)}
+    if given.get("model.weights") in tuple(NAMED_STARTS):
+        del paths["model.weights"]
     paths |= {"data.source": data} if data else {}
     return {key: scaffold.path_from(folder, path) for key, path in paths.items()}
 
@@ -129,7 +132,7 @@ def _choose_params(
         raise ParamsError("data.source: with --data, the dataset is given twice")
     located = _located(folder, data, given)
 
-    source = read_weights(Path(model.weights).expanduser()).spec if model.weights else None
+    source = read_weights(model.weights).spec if model.weights else None
     fixed = (suggest.for_weights(source) if source else {}) | given
     if paper:
         fixed = {"model.backbone": None} | fixed
@@ -151,9 +154,16 @@ def _for_dataset(
 ) -> tuple[Settings, list[str]]:
     """Choose the settings that suit the data and the hardware that is to train, with notes."""
     draft = _draft(_with_recipe({}, fixed, paper))
+    minutes_to_fit = minutes or suggest.DEFAULT_MINUTES
     with _cluster_of(draft) as cluster:
         hardware = cluster.hardware(draft.train.workers) if cluster else _this_machine()
-        fitting = suggest.for_data(dataset.splits["train"], draft, fixed.keys(), minutes, hardware)
+        wanted = suggest.coco_start(hardware, minutes_to_fit)
+        if default_start.is_open(fixed) and (name := default_start.obtain(wanted)):
+            source = read_weights(name).spec
+            fixed = {"model.weights": name} | suggest.for_weights(source) | fixed
+            draft = _draft(fixed)
+        train = dataset.splits["train"]
+        fitting = suggest.for_data(train, draft, fixed.keys(), minutes_to_fit, hardware)
         settings = _with_recipe(fitting, fixed, paper)
         if "train.augment.flip" not in fixed and (pair := mirrored_pair(dataset.classes)):
             console.say(f"Flipping is off, since it would turn {pair[0]!r} into {pair[1]!r}.")
@@ -209,10 +219,12 @@ def _demo_batch(fixed: Settings) -> Settings:
 
 
 def _vetted(params: Params, source: ModelSpec | None) -> list[str]:
-    """Check what the settings start from, and return notes on any download."""
+    """Check what the settings start from, and return notes on its licence or download."""
     check_start(params, source)
     if params.pretrain.source:
         class_folders(Path(params.pretrain.source))
+    if params.model.weights in NAMED_STARTS:
+        return [f"The model starts from {with_credit(str(params.model.weights))}."]
     return _download_notes(params.model.backbone) if params.model.backbone and not source else []
 
 
@@ -248,8 +260,9 @@ def _time_note(params: Params, step_time: StepTimeModel) -> str:
     uncounted = {
         "search": params.search.trials,
         "pretraining": params.pretrain.epochs,
+        "folds": params.inspect.folds,
         "compiling": params.train.speed.compile,
     }
     extra = "".join(f", plus {name}" for name, is_on in uncounted.items() if is_on)
     where = "the cluster" if params.cluster.address else "this machine"
-    return f"Expect a trained model after about {length} on {where}{extra}."
+    return f"Expect `dvc repro` to end after about {length} on {where}{extra}."

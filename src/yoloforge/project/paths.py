@@ -120,10 +120,11 @@ class Project(ProjectPaths):
             return path and str(self.root / path)
 
         source = str(self.root / params.data.source)
+        weights = located(params.model.weights_file) or params.model.weights
         return replace(
             params,
             data=replace(params.data, source=source, images=located(params.data.images)),
-            model=replace(params.model, weights=located(params.model.weights)),
+            model=replace(params.model, weights=weights),
             pretrain=replace(params.pretrain, source=located(params.pretrain.source)),
         )
 

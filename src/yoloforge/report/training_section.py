@@ -3,6 +3,7 @@
 import csv
 from typing import Any
 
+from yoloforge.config.named_starts import with_credit
 from yoloforge.evaluation.collapse import collapse
 from yoloforge.export.records import read_export_latencies, read_export_scores
 from yoloforge.models.anchors_file import read_anchors
@@ -16,10 +17,11 @@ from yoloforge.utils.files import read_json
 def training_section(project: Project) -> dict[str, Any]:
     """Return what training.html shows."""
     settings = read_json(project.run)["params"]
+    source = settings["model.weights"] or settings["model.backbone"]
     with project.training_table.open() as file:
         epochs = list(csv.DictReader(file))
     return {
-        "source": settings["model.weights"] or settings["model.backbone"],
+        "source": source and with_credit(source),
         "pretraining": read_json(project.classifier_phases),
         "anchor_method": read_anchors(project.anchors)["method"],
         "by_side": read_json(project.resolution_metrics),

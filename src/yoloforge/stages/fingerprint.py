@@ -43,7 +43,7 @@ def _write_sources(project: Project) -> None:
     of_weights = partial(fingerprints.weights_fingerprint, params.model)
     of_pretrain = partial(fingerprints.pretrain_fingerprint, params.pretrain, project.cache)
     for name, source, fingerprint in (
-        ("weights", params.model.weights, of_weights),
+        ("weights", params.model.weights_file, of_weights),
         ("pretrain_data", params.pretrain.source, of_pretrain),
     ):
         if not (_is_away(source) and project.fingerprint(name).exists()):

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from yoloforge.config.named_starts import with_credit
 from yoloforge.project.paths import Project
 from yoloforge.utils import console
 from yoloforge.utils.files import write_json
@@ -21,4 +22,4 @@ def run(project: Project) -> None:
         if weights:
             weights.save(project.start_weights)
     write_json(project.start_source, {"source": source})  # DVC does not keep an empty folder
-    console.say(f"The model starts from {source or 'random weights'}.")
+    console.say(f"The model starts from {with_credit(source) if source else 'random weights'}.")

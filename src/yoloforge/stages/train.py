@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict
 
+from yoloforge.config.named_starts import NAMED_STARTS
 from yoloforge.config.schema import Params
 from yoloforge.evaluation.collapse import collapse
 from yoloforge.integrations.mlflow.tracking import (
@@ -44,6 +45,8 @@ def run(project: Project, *, in_process: bool = False) -> None:
     write_json(project.run, _describe_run(project, job, params))
     with tracked(project) as run:
         _log_earlier_stages(project, run)
+        if start := NAMED_STARTS.get(params.model.weights or ""):
+            run.set_tag("weights_licence", start.release.licence)
         if not is_cached:
             with closing(train_one(job, params.cluster, in_process=in_process)) as steps:
                 _follow(steps, job, run)

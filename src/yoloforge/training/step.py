@@ -53,7 +53,7 @@ class Step:
         self._workers = params.workers
         self._passes = params.accumulate
         network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        freeze(network, params.freeze)
+        freeze(network, params.freeze, pretrained)
         schedule.set_norm_momentum(network)
         self.ema = copy.deepcopy(network).eval()
         self._live = FlatModel(network, network.parameter_groups())

@@ -14,6 +14,8 @@ from typing import IO, Any
 
 from yoloforge.errors import MachineError, YoloforgeError
 
+DIGEST_LENGTH = 16
+
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
@@ -83,9 +85,9 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
 
 def digest(*values: object) -> str:
     """Return a short hash of plain values."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:DIGEST_LENGTH]
 
 
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        return hashlib.file_digest(file, "sha256").hexdigest()[:DIGEST_LENGTH]

@@ -320,6 +320,13 @@ class TestOnCpus:
             assert epoch.skipped_steps == 0 < epoch.box_loss
             first = job.initial_network()[0]
             unmoved = [k for k, p in network.named_parameters() if p.equal(first.get_parameter(k))]
+            if (
+                job.spec.head == "yolox"
+            ):  # Its boxes and classes learn only on a level with objects.
+                idle = {k.split(".")[3] for k in unmoved if ".head.boxes." in k}
+                assert len(idle) < 3
+                on_idle_level = rf"\.(class_towers|boxes|outputs)\.({'|'.join(idle)})\."
+                unmoved = [k for k in unmoved if not re.search(on_idle_level, k)]
             assert unmoved == []
             assert (network.aux is not None) == job.spec.aux
             assert not [name for name in network.fused().state_dict() if "aux" in name]

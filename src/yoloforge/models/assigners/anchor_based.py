@@ -1,13 +1,12 @@
 """Assigners for the heads with anchors."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from yoloforge.models.assigners.matches import Candidates, SlotMatches, at_slots, in_chunks
-from yoloforge.models.decoders import CLASSES, OBJECTNESS, BoxDecoder
-from yoloforge.structures.boxes import centres_xy, iou, sizes_wh
+from yoloforge.models.assigners.matches import Candidates, SlotMatches, in_chunks
+from yoloforge.models.assigners.simota import CandidatePreds, cheapest_among, dynamic_k
+from yoloforge.models.decoders import BoxDecoder
+from yoloforge.structures.boxes import centres_xy, sizes_wh
 from yoloforge.structures.shapes import MIN_FIT, shape_fit, shape_iou
 from yoloforge.structures.targets import Targets
 
@@ -57,56 +56,12 @@ def candidates_for(
     return Candidates((slots * valid).flatten(2), valid.flatten(2))
 
 
-class _CandidatePreds(NamedTuple):
-    """What candidates predict, each [batch, box or 1, candidate, ...]."""
-
-    boxes: Tensor
-    probs: Tensor
-    background_cost: Tensor
-    """The cross-entropy of `probs` against a target with no class present."""
-    valid: Tensor
-
-    @classmethod
-    def of(cls, decoder: BoxDecoder, logits: Tensor, candidates: Candidates) -> "_CandidatePreds":
-        chosen = at_slots(logits, candidates.slots)
-        probs = chosen[..., CLASSES].sigmoid().mul_(chosen[..., OBJECTNESS, None].sigmoid())
-        probs = probs.sqrt_().clamp_(1e-7, 1 - 1e-7)
-        background_cost = -(-probs).log1p_().sum(-1)
-        return cls(
-            decoder.boxes(chosen, candidates.slots), probs, background_cost, candidates.valid
-        )
-
-
-def _dynamic_k(
-    preds: _CandidatePreds, targets: Targets, top_k: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Choose each box's cheapest candidates, as many as its top IoUs sum to (Ge et al., 2021).
-
-    Return the cost of every pair, each box's `top_k` cheapest candidates, and which it takes.
-    """
-    valid = preds.valid & targets.valid[..., None]
-    ious = iou(targets.boxes[:, :, None], preds.boxes) * valid
-    gt_class_probs = preds.probs.take_along_dim(targets.classes[..., None, None], -1).squeeze(-1)
-    cross_entropy = preds.background_cost - gt_class_probs.logit()
-    cost = (cross_entropy - 3 * (ious + 1e-8).log()).where(valid, torch.inf)
-
-    top_k = min(top_k, cost.shape[-1])
-    dynamic_k = ious.topk(top_k).values.sum(-1, keepdim=True).floor().clamp(min=1)
-    cheapest = cost.topk(top_k, largest=False).indices
-    taken = (torch.arange(top_k, device=cost.device) < dynamic_k) & valid.gather(-1, cheapest)
-    return cost, cheapest, taken
-
-
 def simota(
     decoder: BoxDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top_k: int
 ) -> SlotMatches:
-    """Assign by SimOTA among each box's own candidates. A shared slot goes to the cheapest box."""
+    """Assign by SimOTA among each box's own candidates."""
     candidates = candidates_for(decoder, targets, coarse=coarse, rescue=True)
-    cost, cheapest, taken = _dynamic_k(
-        _CandidatePreds.of(decoder, logits, candidates), targets, top_k
-    )
-    chosen = Candidates(candidates.slots.gather(-1, cheapest), taken)
-    return chosen.resolve_conflicts(cost.gather(-1, cheapest), logits.shape[1])
+    return cheapest_among(candidates, decoder, logits, targets, top_k)
 
 
 def simota_shared(
@@ -118,7 +73,7 @@ def simota_shared(
     to the cheapest of all boxes. Time grows with the square of the number of boxes.
     """
     pool = candidates_for(decoder, targets, coarse=coarse).as_matches()
-    preds = _CandidatePreds.of(
+    preds = CandidatePreds.of(
         decoder, logits, Candidates(pool.slots[:, None], pool.positive[:, None])
     )
     taker_count = torch.zeros_like(pool.slots)
@@ -126,7 +81,7 @@ def simota_shared(
     cheapest_box = torch.zeros_like(pool.slots)
     lowest_cost = torch.full_like(pool.slots, torch.inf, dtype=logits.dtype)
     for first, chunk in in_chunks(targets, pool.slots.shape[1]):
-        cost, cheapest, taken = _dynamic_k(preds, chunk, top_k)
+        cost, cheapest, taken = dynamic_k(preds, chunk, top_k)
         takes = torch.zeros_like(cost).scatter_(-1, cheapest, taken.float())  # [batch, box, entry]
         count = takes.sum(1).long()
         taker_count = taker_count + count

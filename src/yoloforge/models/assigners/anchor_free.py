@@ -1,9 +1,10 @@
-"""Assigners for the anchor-free head."""
+"""Assigners for the heads without anchors."""
 
 import torch
 from torch import Tensor
 
 from yoloforge.models.assigners.matches import Candidates, SlotMatches, at_slots
+from yoloforge.models.assigners.simota import cheapest_among
 from yoloforge.models.decoders import POINT_CLASSES, PointDecoder
 from yoloforge.structures.boxes import centres_xy, complete_iou, iou, sizes_wh
 from yoloforge.structures.shapes import area
@@ -39,6 +40,15 @@ def _distances(decoder: PointDecoder, targets: Targets, slots: Tensor) -> Tensor
     half_wh = (sizes_wh(targets.boxes) / 2).clamp(min=0.51 * decoder.levels[0][0])[:, :, None]
     offset_xy = decoder.points(slots) - centres_xy(targets.boxes)[:, :, None]
     return torch.cat([half_wh + offset_xy, half_wh - offset_xy], -1)
+
+
+def simota_points(
+    decoder: PointDecoder, logits: Tensor, targets: Targets, *, coarse: bool, top_k: int
+) -> SlotMatches:
+    """Assign by SimOTA among the points that lie in a box and near its centre, as YOLOX does."""
+    slots, valid = candidates_for(decoder, targets)
+    inside = Candidates(slots, valid & (_distances(decoder, targets, slots).amin(-1) > 0))
+    return cheapest_among(inside, decoder, logits, targets, top_k)
 
 
 def fcos(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from yoloforge.config.catalogue import PUBLISHED
-from yoloforge.config.schema import SWITCHES, ModelParams, Params
+from yoloforge.config.schema import ALL_NORMS, SWITCHES, ModelParams, Params
 from yoloforge.config.search_space import shapes
 from yoloforge.errors import ParamsError, listing
 from yoloforge.models.convert.transfer import transfer
@@ -85,6 +85,7 @@ def check_frozen(spec: ModelSpec, parts: tuple[str, ...], source: ModelSpec | No
 
     Unless the start is a whole detector, only the backbone counts as trained.
     """
+    parts = tuple(part for part in parts if part != ALL_NORMS)
     if not parts:
         return
     network = build_meta_model(spec)
@@ -96,8 +97,8 @@ def check_frozen(spec: ModelSpec, parts: tuple[str, ...], source: ModelSpec | No
         within = {name for name in names if is_within(name, part)}
         if not within:
             raise ParamsError(
-                f"train.freeze: this model has no part {part!r}. Use backbone, neck, or any of "
-                + ", ".join(parts_of(network))
+                f"train.freeze: this model has no part {part!r}. Use any of "
+                + ", ".join(["backbone", "neck", ALL_NORMS, *parts_of(network)])
             )
         if not within <= trained:
             raise ParamsError(

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from yoloforge.config.catalogue import PUBLISHED, Anchors, from_cells, head_of
 from yoloforge.errors import ModelError
+from yoloforge.models.convert.class_names import COCO, VOC
 from yoloforge.models.layers import Conv
 from yoloforge.models.network import build_meta_model, build_network
 from yoloforge.models.spec import ModelSpec
@@ -22,17 +23,7 @@ from yoloforge.models.weights import Weights
 
 ASSUMPTION = "A .weights file has no class names or anchors, so a published model's stand in."
 
-_VOC = """aeroplane, bicycle, bird, boat, bottle, bus, car, cat, chair, cow, diningtable, dog,
-horse, motorbike, person, pottedplant, sheep, sofa, train, tvmonitor"""
-_COCO = """person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light,
-fire hydrant, stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, bear,
-zebra, giraffe, backpack, umbrella, handbag, tie, suitcase, frisbee, skis, snowboard, sports ball,
-kite, baseball bat, baseball glove, skateboard, surfboard, tennis racket, bottle, wine glass, cup,
-fork, knife, spoon, bowl, banana, apple, sandwich, orange, broccoli, carrot, hot dog, pizza, donut,
-cake, chair, couch, potted plant, bed, dining table, toilet, tv, laptop, mouse, remote, keyboard,
-cell phone, microwave, oven, toaster, sink, refrigerator, book, clock, vase, scissors, teddy bear,
-hair drier, toothbrush"""
-_NAMES = {len(names): names for names in (tuple(re.split(r",\s", s)) for s in (_VOC, _COCO))}
+_NAMES = {len(names): names for names in (VOC, COCO)}
 _COCO_ANCHORS = from_cells(
     0.57273, 0.677385, 1.87446, 2.06253, 3.33843, 5.47434, 7.88282, 3.52778, 9.77052, 9.16828
 )

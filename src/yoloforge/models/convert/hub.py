@@ -1,4 +1,4 @@
-"""Backbones from Hugging Face: the only thing that yoloforge downloads."""
+"""Pretrained backbones from Hugging Face."""
 
 from functools import cache
 
@@ -6,15 +6,11 @@ import timm
 import torch
 from huggingface_hub import try_to_load_from_cache
 
-from yoloforge.errors import ModelError
+from yoloforge.errors import DownloadError, ModelError
 from yoloforge.models.backbones import TimmBackbone, feature_indices
 from yoloforge.models.spec import ModelSpec
 from yoloforge.models.weights import Weights
 from yoloforge.utils import console
-
-
-class DownloadError(ModelError):
-    """The weights could not be fetched."""
 
 
 @cache
@@ -35,8 +31,9 @@ def download_backbone(name: str) -> Weights:
                 "Hugging Face's cache, or upgrade timm"
             ) from error
         raise DownloadError(
-            f"could not download the backbone {name} ({cause})\nConnect to huggingface.co, or "
-            "train from scratch: set model.backbone to null in params.yaml"
+            f"could not download the backbone {name} ({cause})",
+            "Connect to huggingface.co, or train from scratch: set model.backbone to null in "
+            "params.yaml",
         ) from None
     return Weights.of_backbone(ModelSpec(backbone=name, classes=(), anchors=()), backbone)
 

@@ -69,12 +69,17 @@ def _copy_rows(
     target: ModelSpec,
     classes: dict[int, int],
 ) -> None:
-    """Copy each anchor's rows for the box, for objectness and for the matching classes."""
+    """Copy each anchor's rows for the box, for objectness and for the matching classes.
+
+    A new class's weights are zero, since trained features are too large for random ones.
+    """
     anchor_count = len(source.anchors[0]) if source.anchors else 1
     source_rows = pretrained.unflatten(0, (anchor_count, -1))
     target_rows = tensor.unflatten(0, (anchor_count, -1))
     first_class = target_rows.shape[1] - len(target.classes)
     target_rows[:, :first_class] = source_rows[:, :first_class]
+    if tensor.dim() > 1:
+        target_rows[:, first_class:] = 0
     for new, old in classes.items():
         target_rows[:, first_class + new] = source_rows[:, first_class + old]
 

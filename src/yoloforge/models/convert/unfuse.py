@@ -1,5 +1,6 @@
 """Batch norm put back into a fused model, so that it trains again, with its outputs unchanged."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor, nn
 from yoloforge.models.layers import Conv, gain_and_bias
 from yoloforge.models.network import Network, build_meta_model
 from yoloforge.models.weights import Weights
+
+_LEAST_FILTER_NORM = 1.5
+_LEAST_FILTER_RMS = 0.13
 
 
 def as_conv_block(kernel: Tensor, bias: Tensor, eps: float) -> dict[str, Tensor]:
@@ -55,6 +59,9 @@ def measure_blank_norms(network: Network, images: Tensor) -> None:
     Training normalises by each batch's statistics. With those of no data in their place, its
     first step would rescale every channel, and the model would be lost.
     """
+    for block in network.modules():
+        if isinstance(block, Conv) and _is_blank(block.norm):
+            _even_out_filters(block)
 
     def measure(norm: nn.BatchNorm2d, inputs: tuple[Tensor]) -> None:
         gain, bias = gain_and_bias(norm)
@@ -69,3 +76,15 @@ def measure_blank_norms(network: Network, images: Tensor) -> None:
     network.eval()(images)
     for hook in hooks:
         hook.remove()
+
+
+def _even_out_filters(block: Conv) -> None:
+    """Give a block's filters one length, and make up for that in its blank batch norm.
+
+    Fusing leaves their lengths hundreds of times apart, and the optimiser's steps have one size.
+    """
+    kernel = block.conv.weight
+    wanted = max(_LEAST_FILTER_NORM, _LEAST_FILTER_RMS * math.sqrt(kernel[0].numel()))
+    shrinkage = kernel.flatten(1).norm(dim=1).clamp(min=1e-6) / wanted
+    kernel.div_(shrinkage[:, None, None, None])
+    block.norm.weight.mul_(shrinkage)

@@ -21,6 +21,7 @@ ASSIGNERS: dict[AssignerName, Assigner] = {
     "simota-shared": anchor_based.simota_shared,
     "static": anchor_based.static,
     "best-anchor": anchor_based.best_anchor,
+    "simota-points": anchor_free.simota_points,
     "task-aligned": anchor_free.task_aligned,
     "fcos": anchor_free.fcos,
     "atss": anchor_free.atss,

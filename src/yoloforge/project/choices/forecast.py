@@ -16,6 +16,7 @@ from yoloforge.models.network import Network
 from yoloforge.models.spec import ModelSpec
 from yoloforge.training import devices
 from yoloforge.training.cuda_graphs import WARM_UP_STEPS, graphed_where_possible
+from yoloforge.training.init_weights import as_if_pretrained
 from yoloforge.training.loader.batch_loader import DeviceImageBuffer
 from yoloforge.training.loader.cached_dataset import Labels
 from yoloforge.training.loader.sampler import Sampler
@@ -26,11 +27,13 @@ from yoloforge.utils import console
 if TYPE_CHECKING:
     from yoloforge.data.audit.auditor import Audit
 
-_START_UP_S = 33
-"""The time for DVC, Ray and the stages before training."""
+_OVERHEAD_S = 33
+"""The time that a `dvc repro` takes for DVC, Ray, MLflow, the export and the report."""
+_SCORING_PASSES = 4
+"""How often `export` and `evaluate` detect in a number of images like val's."""
 _PREPARE_IMAGE_S = 0.007
 """The time to audit and decode one image."""
-_PARALLEL_SLOWDOWN = 1.2
+_PARALLEL_SLOWDOWN = 1.1
 """The slowdown with several workers, which wait for each other and share memory bandwidth."""
 _VALIDATION_COST = {"cpu": 0.6, "cuda": 3.0}
 """The time to validate an image, as a multiple of the time to train on one.
@@ -92,9 +95,7 @@ class StepTimeModel:
         per_worker = params.train.batch // workers
         has_graphs = params.train.speed.cuda_graphs and workers == 1
         speed = replace(params.train.speed, compile=False, cuda_graphs=has_graphs)
-        one_worker = replace(
-            params.train, batch=max(2, per_worker), workers=1, freeze=(), speed=speed
-        )
+        one_worker = replace(params.train, batch=max(2, per_worker), workers=1, speed=speed)
         threads = torch.get_num_threads()
         torch.set_num_threads(max(1, int(cores)))
         try:
@@ -117,18 +118,18 @@ class StepTimeModel:
         return cls(fixed_s, factor * slope, work, timer.warm_up_s, device.type)
 
     def seconds(self, params: Params) -> float:
-        """Forecast `dvc repro train`, without any search, pretraining, download or compiling."""
+        """Forecast `dvc repro`, without any search, folds, pretraining, download or compiling."""
         train = params.train
         images = len(self.work.box_counts)
         sampler = self.work.sampler(params)
         sides = np.array([sampler.side(int(s)) for s in np.linspace(0, sampler.steps - 1, 100)])
         stepping = sampler.steps * (self.fixed_s + self.per_pixel_s * np.mean(sides**2))
         stepping += len(set(sides)) * self.per_size_s
-        validations = math.ceil(train.epochs / train.val_every)
+        validations = math.ceil(train.epochs / train.val_every) + _SCORING_PASSES
         val_batches = validations * self.work.val_images / train.batch
         batch_s = _VALIDATION_COST[self.device_type] * self.per_pixel_s * params.model.resolution**2
         validating = val_batches * batch_s
-        preparing = _START_UP_S + _PREPARE_IMAGE_S * (images + self.work.val_images)
+        preparing = _OVERHEAD_S + _PREPARE_IMAGE_S * (images + self.work.val_images)
         return float(preparing + stepping + validating)
 
 
@@ -144,7 +145,8 @@ class _StepTimer:
         schedule = Schedule(100, 1e-4)
         buffer.batches[0].random_()
         buffer.batches[1:] = buffer.batches[0]
-        self._step = Step(Network(spec), buffer, params, schedule)
+        network = Network(spec)
+        self._step = Step(network, buffer, params, schedule, as_if_pretrained(network))
         self._run_step = graphed_where_possible(self._step, params, device, console.warn)
         self._draw = Sampler.of(params, spec, len(box_counts), seed=0).draw(0).to(device)
         self._schedule_values = schedule.rates(50).to(device)

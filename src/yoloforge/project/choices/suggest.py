@@ -9,11 +9,11 @@ import math
 import statistics
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from yoloforge.config.catalogue import round_to_stride
-from yoloforge.config.schema import ModelParams, Params, TrainParams
+from yoloforge.config.schema import ALL_NORMS, ArchConfig, ModelParams, Params, TrainParams
 from yoloforge.data.records import CheckedImage
 from yoloforge.models.convert.compatibility import fixed_settings
 from yoloforge.models.spec import ModelSpec
@@ -23,11 +23,10 @@ from yoloforge.training.devices import Hardware
 from yoloforge.training.memory import Footprint
 
 BACKBONE = "mobilenetv4_conv_small.e2400_r224_in1k"
-"""The timm backbone that a new project gets, unless the user names a model or weights."""
+"""The timm backbone that a new project gets where a COCO start is ruled out, or not to be had."""
 
-_TYPICAL_BOX_PX = 32
-"""The side that the median box should have in the input: four cells at stride 8."""
-_MIN_EPOCHS = 12
+_CORE_MINUTES_FOR_TINY = 240
+_GPU_MINUTES_FOR_M = 60
 _MAX_EPOCHS = 300
 _VALIDATION_FRACTION = 1 / 20
 """The fraction of all the images that pass through the network that should be val's."""
@@ -35,32 +34,43 @@ _STEPS_WORTH_COMPILING = 100_000
 """The shortest run that repays `torch.compile`, which takes minutes for each input size."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _ModelSize:
-    """A size of model, and the steps that it needs from scratch."""
+    """A size of model, and the training that it needs."""
 
-    depth: float
-    width: float
+    depth: float = 1
+    width: float = 1
     min_side: int
     max_side: int
     steps: int
+    min_epochs: int = 12
+    box_px: int = 32
+    """The side that the median box should have in the input."""
 
 
-_ON_A_GPU = _ModelSize(depth=1.0, width=1.0, min_side=320, max_side=640, steps=6000)
-_ON_CPUS = {  # keyed by the fewest core-minutes that suit each size
+# From scratch. Sizes for CPUs are keyed by the fewest core-minutes that suit each.
+_ON_A_GPU = _ModelSize(min_side=320, max_side=640, steps=6000)
+_ON_CPUS = {
     0: _ModelSize(depth=0.5, width=0.25, min_side=256, max_side=288, steps=1500),
     10: _ModelSize(depth=0.5, width=0.25, min_side=320, max_side=416, steps=3000),
     60: _ModelSize(depth=1.0, width=0.5, min_side=320, max_side=512, steps=6000),
 }
-_DEFAULT_MINUTES = 10
+# A trained YOLOX needs few steps, and so gains more from pixels than from epochs.
+_yolox_size = partial(_ModelSize, min_epochs=6, box_px=40)
+_YOLOX_ON_A_GPU = _yolox_size(min_side=640, max_side=640, steps=3000)
+_YOLOX_ON_CPUS = {
+    0: _yolox_size(min_side=288, max_side=352, steps=600),
+    4: _yolox_size(min_side=352, max_side=416, steps=600),
+    15: _yolox_size(min_side=448, max_side=640, steps=900),
+}
+DEFAULT_MINUTES = 10
 
 
-def usual_model(*, on_gpu: bool) -> ModelParams:
-    """Return the model that `for_data` picks for small objects, on a GPU or on two cores."""
-    size = _when_pretrained(_ON_A_GPU if on_gpu else _ON_CPUS[10])
-    return ModelParams(
-        backbone=BACKBONE, depth=size.depth, width=size.width, resolution=size.max_side
-    )
+def coco_start(hardware: Hardware, minutes: float) -> str:
+    """Return the COCO start that the hardware can fine-tune well in that time."""
+    if hardware.gpus:
+        return "yolox-m" if minutes >= _GPU_MINUTES_FOR_M else "yolox-s"
+    return "yolox-tiny" if hardware.cores * minutes >= _CORE_MINUTES_FOR_TINY else "yolox-nano"
 
 
 def _when_pretrained(size: _ModelSize) -> _ModelSize:
@@ -97,7 +107,7 @@ def for_data(
     train: list[CheckedImage],
     params: Params,
     given: Collection[str],
-    minutes: float | None,
+    minutes: float,
     hardware: Hardware,
 ) -> dict[str, Any]:
     """Return the model, batch and epochs that suit the train split, by dotted name.
@@ -105,13 +115,10 @@ def for_data(
     The settings named in `given` are the user's, and the others are chosen around them.
     """
     model = params.model
-    core_minutes = hardware.cores * (minutes or _DEFAULT_MINUTES)
-    on_cpus = _ON_CPUS[max(least for least in _ON_CPUS if least <= core_minutes)]
-    size = _ON_A_GPU if hardware.gpus else on_cpus
     picks_backbone = not {"model.name", "model.backbone", "model.weights"} & set(given)
     backbone = BACKBONE if picks_backbone else model.backbone
-    if backbone or model.weights:
-        size = _when_pretrained(size)
+    size = _size_for(replace(model, backbone=backbone), minutes, hardware)
+    recipe = fine_tuning(model, hardware) if _is_trained_yolox(model) else {}
 
     def given_or(name: str, value: Any) -> Any:
         return reduce(getattr, name.split("."), params) if name in given else value
@@ -135,10 +142,50 @@ def for_data(
         "search.width": [model.width / 2, model.width, min(model.width * 2, 8)],
         "search.resolution": sorted(sides),
         "search.max_gflops": None,
-        "train.epochs": min(max(epochs, _MIN_EPOCHS), _MAX_EPOCHS),
+        "train.epochs": min(max(epochs, size.min_epochs), _MAX_EPOCHS),
         **batch,
+        **recipe,
         "train.speed.mixed_precision": is_mixed,
     }
+
+
+def _is_trained_yolox(model: ModelParams) -> bool:
+    return bool(model.weights) and model.head == "yolox" and not model.backbone
+
+
+def _size_for(model: ModelParams, minutes: float, hardware: Hardware) -> _ModelSize:
+    """Return the size that suits the model's start, the hardware and the time."""
+    is_yolox = _is_trained_yolox(model)
+    on_a_gpu, on_cpus = (_YOLOX_ON_A_GPU, _YOLOX_ON_CPUS) if is_yolox else (_ON_A_GPU, _ON_CPUS)
+    affordable = max(least for least in on_cpus if least <= hardware.cores * minutes)
+    size = on_a_gpu if hardware.gpus else on_cpus[affordable]
+    return _when_pretrained(size) if model.brings_weights and not is_yolox else size
+
+
+def fine_tuning(model: ArchConfig, hardware: Hardware) -> dict[str, Any]:
+    """Return the settings with which a trained YOLOX learns new data, by dotted name.
+
+    On a CPU, nano's early layers take a quarter of the time, and a worker has too few images for
+    batch norm. Freezing both was better at equal time. No other size has been tried so.
+    """
+    recipe: dict[str, Any] = {
+        "train.pretrained_lr_factor": 0.125,
+        "train.augment.zoom": 0.5,
+        "train.augment.plain_ending": 0.15,
+    }
+    if model.name == "yolox-nano" and not hardware.gpus:
+        early_layers = ["backbone.stem", "backbone.stages.0", "backbone.stages.1"]
+        recipe["train.freeze"] = [*early_layers, ALL_NORMS]
+    return recipe
+
+
+def usual_params(hardware: Hardware) -> Params:
+    """Return the model and recipe that `init` picks for ordinary photos, without their weights."""
+    name = coco_start(hardware, DEFAULT_MINUTES)
+    model = ModelParams(name=name, weights=name)
+    model = replace(model, resolution=_size_for(model, DEFAULT_MINUTES, hardware).min_side)
+    recipe = fine_tuning(model, hardware)
+    return Params(model=model, train=TrainParams(freeze=tuple(recipe.get("train.freeze", ()))))
 
 
 def _input_side(train: list[CheckedImage], size: _ModelSize) -> float:
@@ -149,7 +196,7 @@ def _input_side(train: list[CheckedImage], size: _ModelSize) -> float:
         for x1, y1, x2, y2 in (label.box for label in image.labels if not label.crowd)
     )
     image_side = statistics.median(max(image.size) for image in train)
-    return min(max(_TYPICAL_BOX_PX / box_side, size.min_side), size.max_side, image_side)
+    return min(max(size.box_px / box_side, size.min_side), size.max_side, image_side)
 
 
 def _batching(
@@ -180,9 +227,9 @@ def for_length(epochs: int, batch: int, work: Workload, hardware: Hardware) -> d
 
 
 def _val_every(epochs: int, work: Workload) -> int:
-    """Return the epochs between validations, so that a run has at least four."""
+    """Return the epochs between validations: at most a quarter of the run, or else three."""
     usual = math.ceil(work.val_images / len(work.box_counts) / _VALIDATION_FRACTION)
-    return max(1, min(usual, epochs // 4))
+    return max(1, min(usual, max(3, epochs // 4)))
 
 
 def epochs_within(minutes: float, params: Params, pace: StepTimeModel) -> int:
