@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,11 +24,13 @@ from yoloforge.data.audit.auditor import audit
 from yoloforge.data.records import HELD_OUT
 from yoloforge.data.shard_writer import write_dataset
 from yoloforge.data.shards import Split
+from yoloforge.models.convert.downloads import fetch
 from yoloforge.models.cost import cost_of
 from yoloforge.models.spec import read_spec
 from yoloforge.utils.files import read_json
 
-PEERS = {"yolo11n": "ultralytics", "yolo26n": "ultralytics", "yolov7": "LibreYOLO"}
+PEERS = {"yolo11n": 320, "yolox": 416}
+"""The input side of each peer: what a short run from scratch can afford, and YOLOX's own."""
 BATCH = 32 if torch.cuda.is_available() else 8
 
 _HERE = Path(__file__).parent
@@ -41,13 +44,11 @@ _MIN_PEER_TIME_FRACTION = 0.97
 class Result:
     """The size, speed and scores of one trained model."""
 
-    trainer: str
-    model: str
     parameters: int
     side: int
     epochs: int
     seconds: float
-    """The wall time from launching the command to the end of training."""
+    """The wall time of the whole `dvc repro`, or for a peer until its training ends."""
     images_per_second: float
     """The training speed. yoloforge's is the mean over input sizes that rise to `side`."""
     scores: dict[str, dict[str, float]]
@@ -59,7 +60,6 @@ class Arena:
 
     source: Path
     folder: Path
-    peer_side: int
 
     def prepare(self) -> None:
         """Write our splits and repaired labels for the peers, whole and as a sample for timing."""
@@ -105,17 +105,22 @@ class Arena:
         (root / "data.yaml").write_text(json.dumps(document))
 
 
-def ours(arena: Arena, name: str, minutes: float, settings: list[str]) -> Result:
-    """Train yoloforge from scratch, with whatever else `init` chooses for that time."""
+def ours(
+    arena: Arena,
+    name: str,
+    minutes: float,
+    settings: Sequence[str] = (),
+    environment: dict[str, str] | None = None,
+) -> Result:
+    """Run the whole pipeline, with what `init` chooses for that time around these settings."""
     project = _fresh(arena.folder / name)
     log = arena.folder / f"{name}.log"
-    options = [f"--set={setting}" for setting in ["model.backbone=null", *settings]]
+    options = [f"--set={setting}" for setting in settings]
     options += ["--data", arena.source, "--minutes", minutes]
-    run_logged(["yoloforge", "init", project, *options], project, log)
+    run_logged(["yoloforge", "init", project, *options], project, log, environment)
     began = time.time()
-    run_logged(["dvc", "repro", "train"], project, log)
+    run_logged(["dvc", "repro"], project, log, environment)
     seconds = time.time() - began
-    run_logged(["dvc", "repro", "evaluate"], project, log)
 
     from mlflow import MlflowClient
 
@@ -126,8 +131,6 @@ def ours(arena: Arena, name: str, minutes: float, settings: list[str]) -> Result
         split: read_json(project / f"reports/predictions/{split}.json") for split in HELD_OUT
     }
     return Result(
-        trainer="yoloforge",
-        model=f"{spec.name}, depth {spec.depth:g}, width {spec.width:g}",
         parameters=cost_of(spec).deploy_parameters,
         side=spec.resolution,
         epochs=load_params(project / "params.yaml").train.epochs,
@@ -159,10 +162,8 @@ def peer(arena: Arena, model: str, minutes: float, python: Path) -> Result:
 
     ids = list(arena.split("train").class_ids.values())
     return Result(
-        trainer=PEERS[model],
-        model=model,
         parameters=done["parameters"],
-        side=arena.peer_side,
+        side=PEERS[model],
         epochs=epochs,
         seconds=done["seconds"],
         images_per_second=images / epoch_s,
@@ -191,7 +192,8 @@ def _train_peer(
         "model": model,
         "data": str(arena.folder / data / "data.yaml"),
         "classes": len(arena.split("train").class_ids),
-        "side": arena.peer_side,
+        "side": PEERS[model],
+        "start": str(fetch("yolox-nano")),
         "batch": BATCH,
         "epochs": epochs,
         "splits": splits,

@@ -1,7 +1,7 @@
-"""The time from image file to boxes of our exports and of ultralytics' nano models as ONNX.
+"""The time from image file to boxes of our exports and of ultralytics' yolo11n as ONNX.
 
-They run in turns. It takes the peers that time_to_accuracy.py has trained, and trains ours at their
-input size.
+They run in turns. It takes the models that suite.py has trained, and trains a small YOLOv7 from
+scratch at the peer's input size.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from subprocess import PIPE, Popen
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 from contenders import PEERS, Arena, install_peers, ours, peer_settings
-from time_to_accuracy import kept
+from suite import kept
 
 from yoloforge import Detector
 from yoloforge.inference.postprocessing import SCORING_CONFIDENCE
@@ -44,33 +44,29 @@ class Contender(NamedTuple):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path, help="as time_to_accuracy.py left it")
-    parser.add_argument("dataset", metavar="PATH:SIDE", help="as it was given there")
+    parser.add_argument("work", type=Path, help="as suite.py left it")
+    parser.add_argument("dataset", type=Path, help="as it was given there")
     parser.add_argument("--minutes", type=float, default=10, help="that the peers were given")
     arguments = parser.parse_args()
     work = arguments.work.resolve()
-    source, side = arguments.dataset.rsplit(":", 1)
-    folder = work / Path(source).name
-    arena = Arena(Path(source).resolve(), folder, int(side))
+    folder = work / arguments.dataset.name
+    arena = Arena(arguments.dataset.resolve(), folder)
     python = install_peers(work / "peers")
     files = sorted(folder.glob("whole/images/test/*"))
-    settings = [f"model.resolution={side}", "export.int8=true"]
-    train = partial(ours, arena, "same-input", arguments.minutes, settings)
+    settings = ["model.backbone=null", f"model.resolution={PEERS['yolo11n']}", "export.int8=true"]
+    train = partial(ours, arena, "same-input", settings=settings)
     trained = kept(arena, "same-input", arguments.minutes, train)
     console.say(f"Ours trained for {trained.epochs} epochs in {trained.seconds:.0f} s.")
 
     exports = exports_of(folder / "same-input")
+    for name in ("full", "release"):
+        exports[f"the default, {name}"] = Detector.load(folder / name / "build/export/model.onnx")
     contenders = {
         name: export_contender(detector, arena, files) for name, detector in exports.items()
     }
     size = exports["ONNX"].spec.input_size
-    with ExitStack() as stack:
-        for model in (model for model, trainer in PEERS.items() if trainer == "ultralytics"):
-            out = folder / f"{model}-whole"
-            if out.exists():
-                contenders[model] = stack.enter_context(
-                    peer_contender(out, size, python, arena, files)
-                )
+    with peer_contender(folder / "yolo11n-whole", size, python, arena, files) as peer:
+        contenders["yolo11n"] = peer
         times: dict[str, list[list[float]]] = {name: [] for name in contenders}
         for name in console.track(_TURNS * list(times), "Timing", _TURNS * len(times)):
             time.sleep(_SETTLING_S)

@@ -1,4 +1,4 @@
-"""Trains one peer from scratch, and writes its times and detections. It runs in their environment.
+"""Trains one peer, and writes its times and detections. It runs in their environment.
 
 Each gets every core, cached images, a nominal batch equal to the real one, and no validation but
 the last. The rest is as it comes.
@@ -11,7 +11,12 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
+import onnxruntime
 import torch
+from onnx import numpy_helper
+from PIL import Image
+from torchvision.transforms.functional import pil_to_tensor
 
 CONFIDENCE = 0.001
 
@@ -23,6 +28,8 @@ class Order:
     """The dataset's YAML. Each image is named by its id."""
     classes: int
     side: int
+    start: str
+    """YOLOX-nano's ONNX file."""
     batch: int
     epochs: int
     splits: list[str]
@@ -64,11 +71,48 @@ class Ultralytics:
         return [row | {"category_id": row["category_id"] - 1} for row in rows]
 
 
+@torch.no_grad()
+def load_yolox(model: torch.nn.Module, file: str, images: torch.Tensor) -> None:
+    """Give LibreYOLO's YOLOX the file's weights, and check that it gives the file's outputs.
+
+    As in yoloforge, batch norm gets the statistics of a few training images, with no change to
+    what the network computes.
+    """
+    graph = onnx.load(file).graph
+    values = {t.name: torch.tensor(numpy_helper.to_array(t)) for t in graph.initializer}
+    convs = ([values[name] for name in n.input[1:]] for n in graph.node if n.op_type == "Conv")
+    biases = []
+
+    def load(layer: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
+        if isinstance(layer, torch.nn.Conv2d):
+            kernel, bias = next(convs)
+            layer.weight.copy_(kernel.view_as(layer.weight))
+            biases.append(bias if layer.bias is None else layer.bias.copy_(bias))
+            return
+        variance, mean = torch.var_mean(inputs[0], (0, 2, 3))
+        layer.running_var.copy_(variance)
+        layer.running_mean.copy_(mean)
+        layer.weight.copy_((variance + layer.eps).sqrt())
+        layer.bias.copy_(biases[-1] + mean)
+
+    layers = [m for m in model.modules() if isinstance(m, torch.nn.Conv2d | torch.nn.BatchNorm2d)]
+    hooks = [layer.register_forward_pre_hook(load) for layer in layers]
+    scores = torch.cat([level[0].flatten(1).T for level in model.eval()(images)])[:, 4:]
+    for hook in hooks:
+        hook.remove()
+    (expected,) = onnxruntime.InferenceSession(file).run(None, {"images": images[:1].numpy()})[0]
+    assert abs(scores.numpy() - expected[:, 4:]).max() < 0.001
+
+
 class LibreYolo:
     def __init__(self, order: Order) -> None:
-        from libreyolo import LibreYOLO7
+        from libreyolo import LibreYOLOX
 
-        self.order, self.peer = order, LibreYOLO7(nb_classes=order.classes)
+        self.order, self.peer = order, LibreYOLOX(size="n", device="cpu")
+        files = sorted((Path(order.data).parent / "images/train").iterdir())
+        sample = (Image.open(file).convert("RGB") for file in files[:: len(files) // 16 + 1])
+        images = torch.stack([pil_to_tensor(image.resize((416, 416))) for image in sample])
+        load_yolox(self.peer.model, order.start, images.flip(1).float())
 
     def train(self, epoch_ends: list[float]) -> None:
         order = self.order
@@ -79,6 +123,8 @@ class LibreYolo:
             imgsz=order.side,
             batch=order.batch,
             cache="ram",
+            device="cuda" if torch.cuda.is_available() else "cpu",
+            pretrained=False,  # It has its weights, and must download none.
             workers=len(os.sched_getaffinity(0)) if torch.cuda.is_available() else 0,
             eval_interval=order.epochs,
             # Its own 3 and 15 would fill a short run.
@@ -101,7 +147,7 @@ class LibreYolo:
 
 
 def main(order: Order) -> None:
-    trainer, epoch_ends = (LibreYolo if order.model == "yolov7" else Ultralytics)(order), []
+    trainer, epoch_ends = (LibreYolo if order.model == "yolox" else Ultralytics)(order), []
     trainer.train(epoch_ends)
     result = {
         "ended": time.time(),
