@@ -75,25 +75,31 @@ class Ultralytics:
 def load_yolox(model: torch.nn.Module, file: str, images: torch.Tensor) -> None:
     """Give LibreYOLO's YOLOX the file's weights, and check that it gives the file's outputs.
 
-    As in yoloforge, batch norm gets the statistics of a few training images, with no change to
-    what the network computes.
+    As in yoloforge, batch norm gets the statistics of a few training images, and the filters get
+    one length, with no change to what the network computes.
     """
     graph = onnx.load(file).graph
     values = {t.name: torch.tensor(numpy_helper.to_array(t)) for t in graph.initializer}
     convs = ([values[name] for name in n.input[1:]] for n in graph.node if n.op_type == "Conv")
-    biases = []
+    for_next_norm = []
 
     def load(layer: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
-        if isinstance(layer, torch.nn.Conv2d):
-            kernel, bias = next(convs)
-            layer.weight.copy_(kernel.view_as(layer.weight))
-            biases.append(bias if layer.bias is None else layer.bias.copy_(bias))
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            lengths, bias = for_next_norm.pop()
+            variance, mean = torch.var_mean(inputs[0], (0, 2, 3))
+            layer.running_var.copy_(variance)
+            layer.running_mean.copy_(mean)
+            layer.weight.copy_(lengths * (variance + layer.eps).sqrt())
+            layer.bias.copy_(bias + lengths * mean)
             return
-        variance, mean = torch.var_mean(inputs[0], (0, 2, 3))
-        layer.running_var.copy_(variance)
-        layer.running_mean.copy_(mean)
-        layer.weight.copy_((variance + layer.eps).sqrt())
-        layer.bias.copy_(biases[-1] + mean)
+        kernel, bias = next(convs)
+        layer.weight.copy_(kernel.view_as(layer.weight))
+        if layer.bias is None:
+            lengths = kernel.flatten(1).norm(dim=1).clamp(min=1e-6)
+            layer.weight.div_(lengths[:, None, None, None])
+            for_next_norm.append((lengths, bias))
+        else:
+            layer.bias.copy_(bias)
 
     layers = [m for m in model.modules() if isinstance(m, torch.nn.Conv2d | torch.nn.BatchNorm2d)]
     hooks = [layer.register_forward_pre_hook(load) for layer in layers]
@@ -108,11 +114,14 @@ class LibreYolo:
     def __init__(self, order: Order) -> None:
         from libreyolo import LibreYOLOX
 
-        self.order, self.peer = order, LibreYOLOX(size="n", device="cpu")
+        coco = LibreYOLOX(size="n", device="cpu").model
         files = sorted((Path(order.data).parent / "images/train").iterdir())
         sample = (Image.open(file).convert("RGB") for file in files[:: len(files) // 16 + 1])
         images = torch.stack([pil_to_tensor(image.resize((416, 416))) for image in sample])
-        load_yolox(self.peer.model, order.start, images.flip(1).float())
+        load_yolox(coco, order.start, images.flip(1).float())
+        self.order = order
+        self.peer = LibreYOLOX(coco.state_dict(), size="n")
+        self.first_kernel = next(coco.parameters()).detach().flatten().clone()
 
     def train(self, epoch_ends: list[float]) -> None:
         order = self.order
@@ -123,8 +132,6 @@ class LibreYolo:
             imgsz=order.side,
             batch=order.batch,
             cache="ram",
-            device="cuda" if torch.cuda.is_available() else "cpu",
-            pretrained=False,  # It has its weights, and must download none.
             workers=len(os.sched_getaffinity(0)) if torch.cuda.is_available() else 0,
             eval_interval=order.epochs,
             # Its own 3 and 15 would fill a short run.
@@ -134,6 +141,8 @@ class LibreYolo:
             exist_ok=True,
             callbacks=lambda _: epoch_ends.append(time.time()),
         )
+        trained = next(self.peer.model.parameters()).detach().flatten().cpu()
+        assert torch.cosine_similarity(trained, self.first_kernel, 0) > 0.3, "it lost its start"
 
     def detect(self, split: str) -> list[dict]:
         rows = []
