@@ -85,6 +85,24 @@ def test_the_batch_fits_the_model_and_the_gpus_memory(hardware, model, given, wa
     assert batching_for(hardware, model, **given) == wanted
 
 
+@pytest.mark.parametrize(
+    ("hardware", "minutes", "name", "side", "is_frozen"),
+    [
+        (Hardware(2, (), has_bfloat16=True), 2.5, "yolox-nano", 416, True),
+        (Hardware(2, (), has_bfloat16=True), 10, "yolox-nano", 512, True),
+        (Hardware(8, (), has_bfloat16=True), 60, "yolox-tiny", 512, False),
+        (gpu_of(24, has_bfloat16=True), 10, "yolox-s", 640, False),
+    ],
+)
+def test_the_coco_start_and_its_recipe_suit_the_hardware(hardware, minutes, name, side, is_frozen):
+    assert suggest.coco_start(hardware, minutes) == name
+    images = [SimpleNamespace(size=(1280, 960), labels=[Label("a", (0, 0, 100, 100), False)])] * 100
+    params = Params(model=ModelParams(name=name, weights=name))
+    chosen = suggest.for_data(images, params, ["model.weights"], minutes, hardware)
+    assert chosen["model.resolution"] == side
+    assert ("train.freeze" in chosen) == is_frozen != chosen["train.speed.mixed_precision"]
+
+
 def test_a_model_that_no_batch_fits_is_refused():
     with pytest.raises(ParamsError, match="does not fit a GPU of 4 GB, even 2 images at a time"):
         batching_for(gpu_of(4), {"name": "yolov7", "resolution": 1280})

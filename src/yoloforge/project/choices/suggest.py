@@ -144,8 +144,8 @@ def for_data(
         "search.max_gflops": None,
         "train.epochs": min(max(epochs, size.min_epochs), _MAX_EPOCHS),
         **batch,
-        **recipe,
         "train.speed.mixed_precision": is_mixed,
+        **recipe,
     }
 
 
@@ -176,6 +176,7 @@ def fine_tuning(model: ArchConfig, hardware: Hardware) -> dict[str, Any]:
     if model.name == "yolox-nano" and not hardware.gpus:
         early_layers = ["backbone.stem", "backbone.stages.0", "backbone.stages.1"]
         recipe["train.freeze"] = [*early_layers, ALL_NORMS]
+        recipe["train.speed.mixed_precision"] = False  # bfloat16 moves its logits by 0.2 to 0.4
     return recipe
 
 
