@@ -23,7 +23,7 @@ def released(folder: Path) -> dict[str, str]:
     """Unpack release 0.1.0 in a folder, and return the variables with which commands run it."""
     source = folder / "src"
     folder.mkdir(parents=True, exist_ok=True)
-    archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=REPOSITORY)
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=REPOSITORY)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade"]
     subprocess.run([*pip, "--target", source, *_ONLY_FOR_THE_RELEASE], check=True)
