@@ -12,7 +12,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from yoloforge.inference.runtimes import cpu_session
+from yoloforge.utils.onnx_session import cpu_session
 
 Values = dict[str, NDArray[Any]]
 

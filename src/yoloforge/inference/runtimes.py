@@ -16,6 +16,7 @@ from yoloforge.config.named_starts import NAMED_STARTS
 from yoloforge.errors import ModelError
 from yoloforge.models.spec import ModelSpec
 from yoloforge.structures.window import Window
+from yoloforge.utils.onnx_session import cpu_session
 
 if TYPE_CHECKING:  # PyTorch is imported where it is used, so that an ONNX model does without it.
     from yoloforge.models.network import Network
@@ -66,15 +67,6 @@ def in_pytorch(network: "Network") -> Runtime:
         return boxes.numpy(), scores.numpy()
 
     return run
-
-
-def cpu_session(model: bytes, *, optimised: bool = True) -> onnxruntime.InferenceSession:
-    """Load a serialised ONNX model in ONNX Runtime, which then logs nothing by itself."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    if not optimised:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 def _load_onnx(path: Path, resolution: int | None) -> tuple[Runtime, ModelSpec]:

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -26,6 +25,7 @@ from yoloforge.models.network import Network, build_network
 from yoloforge.models.slots import point_anchors, slot_places
 from yoloforge.models.spec import ModelSpec
 from yoloforge.models.weights import Weights
+from yoloforge.utils.onnx_session import cpu_session
 
 Node = TypeVar("Node", bound=Hashable)
 
@@ -103,11 +103,7 @@ def _run(model: onnx.ModelProto, pixels: NDArray[np.float32], names: list[str]) 
     """Return the graph's output, and then the values with these names, however it makes them."""
     graph = model.graph
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names))
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    content = model.SerializeToString()
-    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    session = cpu_session(model.SerializeToString(), optimised=False)
     return session.run([graph.output[0].name, *names], {graph.input[0].name: pixels})
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from yoloforge.config.schema import ArchConfig, LossParams, RepConvPlaces
 from yoloforge.models.decoders import BoxDecoder
@@ -58,6 +58,19 @@ class BaseBackbone(nn.Module):
 
     widths: list[int]
     """The channels of each map."""
+
+
+class StagedBackbone(BaseBackbone):
+    """A stem and a row of stages, which gives the map of each stage but the first."""
+
+    stem: nn.Sequential
+    stages: nn.ModuleList
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps = [self.stem(images)]
+        for stage in self.stages:
+            maps.append(stage(maps[-1]))
+        return maps[2:]
 
 
 class BaseNeck(nn.Module):

@@ -12,7 +12,7 @@ from yoloforge.config.catalogue import coarsest_stride
 from yoloforge.config.schema import ArchConfig, LossParams
 from yoloforge.models import layers
 from yoloforge.models.decoders import BOX, CLASSES, OBJECTNESS_COLUMN, BoxDecoder
-from yoloforge.models.families.base import ArchDef, BaseBackbone, BaseNeck, Family
+from yoloforge.models.families.base import ArchDef, BaseBackbone, BaseNeck, Family, StagedBackbone
 from yoloforge.models.layers import ConvFactory, Elan, ElanDef, ExtendedElan, scale_width
 from yoloforge.models.losses.base import Gains, Loss
 from yoloforge.models.losses.yolov7 import Yolov7Loss
@@ -126,7 +126,7 @@ def _elan(inputs: int, block: ElanDef, arch: Yolov7Arch) -> nn.Module:
     return (ExtendedElan if arch.e_elan else Elan)(inputs, block, arch.convs)
 
 
-class Backbone(BaseBackbone):
+class Backbone(StagedBackbone):
     """YOLOv7's backbone, which gives the maps from stride 8 on."""
 
     def __init__(self, arch: Yolov7Arch) -> None:
@@ -149,12 +149,6 @@ class Backbone(BaseBackbone):
                 self.stages.append(_elan(width, stage, arch))
             width = stage.out
         self.widths = [stage.out for stage in arch.backbone[1:]]
-
-    def forward(self, images: Tensor) -> list[Tensor]:
-        maps = [self.stem(images)]
-        for stage in self.stages:
-            maps.append(stage(maps[-1]))
-        return maps[2:]
 
 
 class TopDown(nn.Module):

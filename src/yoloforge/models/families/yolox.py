@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from yoloforge.config.schema import ArchConfig, LossParams
 from yoloforge.models.decoders import BOX, CLASSES, OBJECTNESS_COLUMN, BoxDecoder, PointDecoder
-from yoloforge.models.families.base import ArchDef, BaseBackbone, BaseNeck, Family
+from yoloforge.models.families.base import ArchDef, BaseBackbone, BaseNeck, Family, StagedBackbone
 from yoloforge.models.heads import log_prior, output_layer
 from yoloforge.models.layers import SpaceToDepth, max_pyramid, scale_count, scale_width
 from yoloforge.models.losses.base import Gains, Loss
@@ -98,7 +98,7 @@ class Spp(nn.Module):
         return self.after(torch.cat(max_pyramid(self.before(x)), 1))
 
 
-class Backbone(BaseBackbone):
+class Backbone(StagedBackbone):
     """CSPDarknet, which gives the maps at strides 8, 16 and 32."""
 
     def __init__(self, arch: YoloxArch) -> None:
@@ -114,12 +114,6 @@ class Backbone(BaseBackbone):
             stage.append(Csp(out, out, repeats * arch.bottlenecks, arch, residual=not is_last))
             self.stages.append(stage)
         self.widths = widths[2:]
-
-    def forward(self, images: Tensor) -> list[Tensor]:
-        maps = [self.stem(images)]
-        for stage in self.stages:
-            maps.append(stage(maps[-1]))
-        return maps[2:]
 
 
 class TopDown(nn.Module):
